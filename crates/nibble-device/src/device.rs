@@ -1,0 +1,70 @@
+//! What the engine needs from a GPU or its emulator.
+
+use std::path::Path;
+use std::sync::atomic::AtomicI64;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use crate::{Address, Kernel, KernelSpec, Launch, TensorMap};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DeviceInfo {
+    pub name: String,
+    pub driver: String,
+    /// Compute capability as one number: 80, 89, 90, 120.
+    pub arch: u32,
+    pub multiprocessors: usize,
+    /// The most shared memory that one block may ask for.
+    pub shared_per_block: usize,
+    /// Shared memory of one multiprocessor. Each resident block takes 1 KiB more than it asks for.
+    pub shared_per_multiprocessor: usize,
+    /// Whether `wgmma` and tensor maps are available.
+    pub warpgroup_mma: bool,
+}
+
+/// One device with one queue: launches and copies take effect in the order of the calls. Any thread may call.
+pub trait Device: Send + Sync {
+    fn info(&self) -> &DeviceInfo;
+
+    /// Uninitialised memory, aligned to 256 bytes. When none is left, the error gives the bytes needed and free.
+    fn allocate(&self, bytes: usize) -> Result<Address>;
+    /// Returns memory from [`Device::allocate`] once queued work is done with it.
+    fn free(&self, address: Address) -> Result<()>;
+    /// `words` zeroed 64-bit words of host memory that kernels can write.
+    fn allocate_mapped(&self, words: usize) -> Result<Box<dyn MappedMemory>>;
+
+    /// Has read all of `from` when it returns.
+    fn upload(&self, to: Address, from: &[u8]) -> Result<()>;
+    /// Waits for the queue and fills `to`.
+    fn download(&self, to: &mut [u8], from: Address) -> Result<()>;
+    fn copy(&self, to: Address, from: Address, bytes: usize) -> Result<()>;
+    fn zero(&self, to: Address, bytes: usize) -> Result<()>;
+
+    /// Compiles in parallel, or finds in memory or in `cache_dir`. Equal arguments give equal handles.
+    ///
+    /// Sources see `arch`, at most the device's own, as `NIBBLE_ARCH`.
+    fn compile(&self, specs: &[&KernelSpec], arch: u32, cache_dir: &Path) -> Result<Vec<Kernel>>;
+    fn encode_tensor_map(&self, base: Address, map: &TensorMap) -> Result<[u8; 128]>;
+
+    fn launch(&self, launches: &[Launch]) -> Result<()>;
+    /// Runs the launches once, without overlap, and returns the time of each.
+    fn launch_timed(&self, launches: &[Launch]) -> Result<Vec<Duration>>;
+    /// Records the launches as a graph. Runs nothing.
+    fn record(&self, launches: &[Launch]) -> Result<Box<dyn Recording>>;
+    fn synchronize(&self) -> Result<()>;
+}
+
+/// A recorded list of launches.
+pub trait Recording: Send {
+    /// Replaces launch `index` by one with the same kernel and overlap. Replays already queued keep the old one.
+    fn patch(&mut self, index: usize, launch: &Launch) -> Result<()>;
+    fn replay(&mut self) -> Result<()>;
+}
+
+/// Host memory that kernels can write; freed on drop.
+pub trait MappedMemory: Send + Sync {
+    /// Where kernels see it.
+    fn address(&self) -> Address;
+    fn words(&self) -> &[AtomicI64];
+}

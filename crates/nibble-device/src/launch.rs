@@ -1,0 +1,56 @@
+//! Kernels and launches as plain data.
+
+/// An address in device memory.
+pub type Address = u64;
+
+/// One variant of a kernel source.
+///
+/// Each `.cu` file defines one `struct Params` and one entry point (`NIBBLE_KERNEL`) that takes it by value.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct KernelSpec {
+    /// The file's path below `kernels/`.
+    pub source: &'static str,
+    /// The entry point's name, as statistics and profiles show it. Several variants may share one.
+    pub name: String,
+    /// Compile-time parameters, passed as macros.
+    pub defines: Vec<(&'static str, String)>,
+}
+
+impl KernelSpec {
+    pub fn new(source: &'static str, name: impl Into<String>) -> Self {
+        Self { source, name: name.into(), defines: Vec::new() }
+    }
+
+    pub fn with(mut self, parameter: &'static str, value: impl ToString) -> Self {
+        self.defines.push((parameter, value.to_string()));
+        self
+    }
+}
+
+/// A compiled kernel: an index that means something only to the device that gave it out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Kernel(pub usize);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Launch {
+    pub kernel: Kernel,
+    pub grid: [u32; 3],
+    /// Blocks are one-dimensional, in whole warps.
+    pub threads: u32,
+    pub shared_bytes: u32,
+    /// The kernel may start before the one ahead of it ends (programmatic dependent launch, sm_90 and up).
+    pub overlap: bool,
+    /// The bytes of the kernel's `Params`.
+    pub params: Vec<u8>,
+}
+
+/// A tiled view of 16-bit elements for Hopper's copy engine, with 128-byte swizzle. Reads outside it give zeros.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TensorMap {
+    /// Extents in elements, innermost first; at most five.
+    pub dims: Vec<u64>,
+    /// Strides in bytes of every dimension but the first.
+    pub strides: Vec<u64>,
+    /// The extents of one copy.
+    pub tile: Vec<u32>,
+}

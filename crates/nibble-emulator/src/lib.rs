@@ -1,0 +1,1 @@
+//! A Device that runs the kernel sources on the CPU.

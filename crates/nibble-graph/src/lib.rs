@@ -1,0 +1,14 @@
+//! Graphs, element types, fusion patterns and ONNX files. Knows no device.
+
+mod data_type;
+mod graph;
+mod linear;
+
+pub use data_type::DataType;
+pub use graph::{Attribute, Constant, Graph, Node, Value, ValueId};
+pub use linear::{Activation, Linear, LinearPart, Norm, WeightFormat};
+
+/// The domain of ONNX Runtime's own operators.
+pub const MICROSOFT_DOMAIN: &str = "com.microsoft";
+/// The domain of nodes that exist only after rewriting. No model file holds one.
+pub const INTERNAL_DOMAIN: &str = "ai.nibble.internal";

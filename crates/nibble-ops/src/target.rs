@@ -1,0 +1,23 @@
+//! Everything that kernel choice may depend on, besides shapes and types.
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Target {
+    /// The architecture that kernels are written for: the device's, or 80 under `arch=sm_80`.
+    pub arch: u32,
+    pub multiprocessors: usize,
+    /// The most shared memory that one block may ask for.
+    pub shared_per_block: usize,
+    pub shared_per_multiprocessor: usize,
+    /// Whether `wgmma` and tensor maps may be used.
+    pub warpgroup_mma: bool,
+    pub prefetch: bool,
+    pub fusion: bool,
+    pub batch_invariant: bool,
+}
+
+impl Target {
+    /// Whether a kernel may start while the one ahead of it still runs.
+    pub fn overlaps(&self) -> bool {
+        self.prefetch && self.arch >= 90
+    }
+}

@@ -1,0 +1,40 @@
+// Entry points, shared memory, and what threads do together. Warp-wide calls need all 32 lanes.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+
+#define NIBBLE_KERNEL(threads, blocks) \
+  extern "C" __global__ __launch_bounds__(threads, blocks) void NIBBLE_NAME(const __grid_constant__ Params p)
+
+// The block's shared memory, aligned to 1024 bytes.
+DEVICE u8* shared_memory() {
+  extern __shared__ __align__(1024) u8 memory[];
+  return memory;
+}
+
+DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
+
+DEVICE void sync_block() { __syncthreads(); }
+DEVICE void sync_warp() { __syncwarp(); }
+
+// V is a 32-bit or 64-bit number.
+template <class V>
+DEVICE V shuffle(V value, int lane) {
+  return __shfl_sync(~0u, value, lane);
+}
+template <class V>
+DEVICE V shuffle_xor(V value, int distance) {
+  return __shfl_xor_sync(~0u, value, distance);
+}
+
+DEVICE u32 atomic_add(u32* counter, u32 amount) { return atomicAdd(counter, amount); }
+DEVICE u32 atomic_exchange(u32* word, u32 value) { return atomicExch(word, value); }
+
+// Adds one, releasing what the block wrote before its last barrier and acquiring what earlier arrivals released.
+DEVICE u32 take_ticket(u32* counter) {
+  u32 earlier;
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;" : "=r"(earlier) : "l"(counter) : "memory");
+  return earlier;
+}
+
+DEVICE void fence_system() { __threadfence_system(); }

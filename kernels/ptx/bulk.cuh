@@ -1,0 +1,51 @@
+// Bulk copies and the barriers on which they complete; sm_90 and up. Addresses and sizes are multiples of 16.
+#pragma once
+
+#include "common/kernel.cuh"
+
+// Lives in shared memory. A phase ends when all arrivals are in and all expected bytes have landed.
+struct alignas(8) Barrier {
+  u64 state;
+};
+
+#if NIBBLE_ARCH >= 90
+
+DEVICE void barrier_init(Barrier* barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
+}
+
+// Orders this thread's ordinary accesses to shared memory before later ones by the copy engine or `wgmma`.
+DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE void barrier_arrive(Barrier* barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
+DEVICE void barrier_arrive_expecting(Barrier* barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
+               : "memory");
+}
+
+// Waits for the end of the phase with this parity. The first phase has parity 0, and a wait for 1 passes during it.
+DEVICE void barrier_await(Barrier* barrier, u32 parity) {
+  asm volatile(
+      "{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again;}" ::"r"(
+          shared_address(barrier)),
+      "r"(parity)
+      : "memory");
+}
+
+DEVICE void copy_bulk(void* to, const void* from, u32 bytes, Barrier* barrier, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(policy)
+      : "memory");
+}
+
+// Asks for a range to be brought into L2.
+DEVICE void prefetch_bulk(const void* from, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
+#endif

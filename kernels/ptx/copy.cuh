@@ -1,0 +1,35 @@
+// Asynchronous copies from global to shared memory, 16 bytes a thread. Both addresses are aligned to 16.
+#pragma once
+
+#include "common/kernel.cuh"
+
+// A cache policy for data that is read once: it leaves L2 first, so activations stay.
+DEVICE u64 streaming_policy() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+// Writes zeros and reads nothing unless `valid`.
+DEVICE void copy_async(void* to, const void* from, bool valid = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+DEVICE void copy_async_streaming(void* to, const void* from, u64 policy, bool valid = true) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(shared_address(to)), "l"(from),
+               "r"(valid ? 16 : 0), "l"(policy)
+               : "memory");
+}
+
+// Closes a group of this thread's copies, perhaps an empty one.
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most the newest kPending of this thread's groups are unfinished.
+template <int kPending>
+DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Asks for the line at `address` to be brought into L2.
+DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
