@@ -1,0 +1,1 @@
+"""Builds the models that Nibble is shown, timed and tested with."""

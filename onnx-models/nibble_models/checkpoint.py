@@ -1,0 +1,105 @@
+"""Weights from a Hugging Face checkpoint of the Llama, Qwen2 or Qwen3 architecture."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from huggingface_hub import snapshot_download
+from safetensors import safe_open
+
+from .decoder import write_decoder
+from .quantise import quantise
+from .shapes import Shape
+from .weights import Array, Format, Int4
+
+ARCHITECTURES = ("llama", "qwen2", "qwen3")
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    content: dict[str, Any] = json.loads(path.read_text(encoding="utf-8-sig"))
+    return content
+
+
+def _read_shape(config: dict[str, Any]) -> Shape:
+    """Refuses whatever the builder would otherwise export wrongly."""
+    family = config.get("model_type")
+    if family not in ARCHITECTURES:
+        raise ValueError(f"the architecture is {family}, not one of {', '.join(ARCHITECTURES)}")
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    unsupported = {
+        "scaled rotary embeddings": rope.get("rope_type", rope.get("type", "default")) != "default",
+        "partial rotary embeddings": (config | rope).get("partial_rotary_factor", 1) != 1,
+        "an activation other than SiLU": config.get("hidden_act", "silu") != "silu",
+        "a sliding window": config.get("use_sliding_window"),
+        "biases beyond those of Qwen2": config.get("attention_bias") or config.get("mlp_bias"),
+        "quantised weights": config.get("quantization_config"),
+    }
+    if found := [feature for feature, used in unsupported.items() if used]:
+        raise ValueError(f"the checkpoint uses {' and '.join(found)}; export it with onnxruntime-genai's builder")
+    heads = config["num_attention_heads"]
+    return Shape(
+        layers=config["num_hidden_layers"],
+        hidden=config["hidden_size"],
+        ffn=config["intermediate_size"],
+        heads=heads,
+        kv_heads=config.get("num_key_value_heads") or heads,
+        head_size=config.get("head_dim") or config["hidden_size"] // heads,
+        vocab=config["vocab_size"],
+        qk_norm=family == "qwen3",
+        qkv_bias=family == "qwen2",
+        tied=config.get("tie_word_embeddings", False),
+        context=config["max_position_embeddings"],
+        epsilon=config.get("rms_norm_eps", 1e-6),
+        rope_theta=float((config | rope).get("rope_theta", 1e4)),
+    )
+
+
+class CheckpointWeights:
+    def __init__(self, folder: Path, form: Format) -> None:
+        self._form = form
+        shards = [safe_open(path, framework="numpy") for path in sorted(folder.glob("*.safetensors"))]
+        self._shards = {name: shard for shard in shards for name in shard.keys()}  # noqa: SIM118 (not a dict)
+
+    def _read(self, names: list[str], *shape: int) -> Array:
+        if missing := [name for name in names if name not in self._shards]:
+            raise ValueError(f"the checkpoint's .safetensors files lack {', '.join(missing)}")
+        stacked = np.concatenate([self._shards[name].get_tensor(name).astype(np.float32) for name in names])
+        if stacked.shape != shape:
+            raise ValueError(f"{' + '.join(names)} has shape {stacked.shape}, but config.json implies {shape}")
+        return stacked
+
+    def gain(self, name: str, size: int) -> Array:
+        return self._read([name], size).astype(self._form.dtype)
+
+    def bias(self, names: list[str], size: int) -> Array:
+        return self._read(names, size).astype(self._form.dtype)
+
+    def embedding(self, name: str, vocab: int, hidden: int) -> Array:
+        return self._read([name], vocab, hidden).astype(self._form.dtype)
+
+    def dense(self, names: list[str], k: int, n: int) -> Array:
+        return self._read(names, n, k).T.astype(self._form.dtype)
+
+    def int4(self, names: list[str], k: int, n: int) -> Int4:
+        return quantise(self._read(names, n, k), self._form)
+
+
+def convert(source: str, out: Path, form: Format) -> int:
+    """Converts a folder, or the hub's model of that name. Returns the bytes of weights that one step reads."""
+    folder = Path(source)
+    if not folder.is_dir():
+        wanted = ["config.json", "generation_config.json", "*.safetensors", *TOKENIZER_FILES]
+        folder = Path(snapshot_download(source, allow_patterns=wanted))
+    config = _read_json(folder / "config.json")
+    shape = _read_shape(config)
+    if (generation := folder / "generation_config.json").exists():
+        config |= _read_json(generation)
+    tokens = {key: config[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if config.get(key) is not None}
+    out.mkdir(parents=True, exist_ok=True)
+    for name in TOKENIZER_FILES:
+        if (folder / name).exists():
+            shutil.copyfile(folder / name, out / name)
+    return write_decoder(out, shape, form, CheckpointWeights(folder, form), tokens)

@@ -1,0 +1,43 @@
+"""Seeded random weights. The text is noise, but a step moves the same bytes as with a real checkpoint."""
+
+import math
+
+import numpy as np
+
+from .weights import Array, Format, Int4
+
+
+class SeededWeights:
+    """Draws tensors in the order in which they are asked for, scaled to keep activations near 1."""
+
+    def __init__(self, form: Format, seed: int = 0) -> None:
+        self._form = form
+        self._bits = np.random.PCG64(seed)
+
+    def _bytes(self, *shape: int) -> Array:
+        count = math.prod(shape)
+        return self._bits.random_raw(-(-count // 8)).view(np.uint8)[:count].reshape(shape)
+
+    def _uniform(self, low: float, high: float, *shape: int) -> Array:
+        """Values from 256 evenly spaced levels: a table look-up is far faster than a cast."""
+        levels: Array = np.linspace(low, high, 256).astype(self._form.dtype)
+        return levels[self._bytes(*shape)]
+
+    def gain(self, name: str, size: int) -> Array:
+        return self._uniform(0.8, 1.2, size)
+
+    def bias(self, names: list[str], size: int) -> Array:
+        return self._uniform(-0.5, 0.5, size)
+
+    def embedding(self, name: str, vocab: int, hidden: int) -> Array:
+        return self._uniform(-2, 2, vocab, hidden)
+
+    def dense(self, names: list[str], k: int, n: int) -> Array:
+        return self._uniform(-1.6 / k**0.5, 1.6 / k**0.5, k, n)
+
+    def int4(self, names: list[str], k: int, n: int) -> Int4:
+        blocks, scale = -(-k // self._form.block), 0.35 / k**0.5
+        codes, scales = self._bytes(n, blocks, self._form.block // 2), self._uniform(-scale, scale, n, blocks)
+        # Zero points of 6 and 7 keep the weights centred.
+        points = self._bytes(n, -(-blocks // 2)) & 0x11 | 0x66 if self._form.asymmetric else None
+        return Int4(codes, scales, points)

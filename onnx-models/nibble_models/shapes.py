@@ -1,0 +1,46 @@
+"""The sizes of decoder-only language models."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    hidden: int
+    ffn: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocab: int
+    qk_norm: bool = False
+    qkv_bias: bool = False
+    tied: bool = False
+    """The embedding reads the head's weights."""
+    context: int = 33792
+    epsilon: float = 1e-6
+    rope_theta: float = 1e6
+
+    @property
+    def qkv_widths(self) -> dict[str, int]:
+        return {
+            "q": self.heads * self.head_size,
+            "k": self.kv_heads * self.head_size,
+            "v": self.kv_heads * self.head_size,
+        }
+
+    @property
+    def family(self) -> str:
+        """The model type by which onnxruntime-genai knows such a decoder."""
+        return "qwen3" if self.qk_norm else "qwen2" if self.qkv_bias else "llama"
+
+
+SHAPES = {
+    "tiny": Shape(2, 256, 512, 4, 2, 64, 512, qk_norm=True),
+    "tiny-llama": Shape(2, 256, 512, 4, 2, 64, 512),
+    "qwen3-0.6b": Shape(28, 1024, 3072, 16, 8, 128, 151936, qk_norm=True),
+    "qwen3-4b": Shape(36, 2560, 9728, 32, 8, 128, 151936, qk_norm=True),
+    "qwen3-8b": Shape(36, 4096, 12288, 32, 8, 128, 151936, qk_norm=True),
+    "qwen3-32b": Shape(64, 5120, 25600, 64, 8, 128, 151936, qk_norm=True),
+    "qwen2.5-7b": Shape(28, 3584, 18944, 28, 4, 128, 152064),
+    "mistral-7b": Shape(32, 4096, 14336, 32, 8, 128, 32768),
+}
