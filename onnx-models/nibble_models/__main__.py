@@ -5,6 +5,7 @@ import dataclasses
 import sys
 from pathlib import Path
 
+from . import exports
 from .decoder import write_decoder
 from .seeded import SeededWeights
 from .shapes import SHAPES
@@ -53,6 +54,12 @@ def _parser() -> argparse.ArgumentParser:
     seeded.add_argument("--tied", action="store_true", help="the embedding reads the head's weights")
     seeded.add_argument("--seed", type=int, default=0)
     seeded.set_defaults(run=_seeded)
+
+    export = commands.add_parser("export", help="a graph from onnxruntime-genai's builder with random weights")
+    export.add_argument("name", choices=exports.names(), metavar="NAME", help="one of %(choices)s")
+    export.add_argument("out", type=Path)
+    export.add_argument("--seed", type=int, default=0)
+    export.set_defaults(run=lambda args: exports.write_export(args.name, args.out, args.seed))
     return parser
 
 

@@ -97,7 +97,9 @@ def convert(source: str, out: Path, form: Format) -> int:
     shape = _read_shape(config)
     if (generation := folder / "generation_config.json").exists():
         config |= _read_json(generation)
-    tokens = {key: config[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if config.get(key) is not None}
+    tokens = {
+        key: config[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if config.get(key) is not None
+    }
     out.mkdir(parents=True, exist_ok=True)
     for name in TOKENIZER_FILES:
         if (folder / name).exists():

@@ -14,6 +14,16 @@ MS = "com.microsoft"
 PAGE = 4096
 
 
+def store(data: BinaryIO, tensor: TensorProto, array: Array) -> None:
+    """Appends a tensor's values to the data file, starting a page so that they can be mapped, and notes where."""
+    data.write(bytes(-data.tell() % PAGE))
+    tensor.data_location = TensorProto.EXTERNAL
+    tensor.ClearField("external_data")
+    for key, value in {"location": Path(data.name).name, "offset": data.tell(), "length": array.nbytes}.items():
+        tensor.external_data.add(key=key, value=str(value))
+    data.write(array.reshape(-1).view(np.uint8).data)
+
+
 class GraphWriter:
     def __init__(self, data: BinaryIO) -> None:
         self._data = data
@@ -21,14 +31,8 @@ class GraphWriter:
         self._tensors: dict[str, TensorProto] = {}
 
     def weight(self, name: str, array: Array) -> str:
-        """Writes a tensor to the data file, on a page of its own so that it can be mapped."""
-        self._data.write(bytes(-self._data.tell() % PAGE))
-        tensor = TensorProto(name=name, dims=array.shape, data_location=TensorProto.EXTERNAL)
-        tensor.data_type = helper.np_dtype_to_tensor_dtype(array.dtype)
-        place = {"location": Path(self._data.name).name, "offset": self._data.tell(), "length": array.nbytes}
-        for key, value in place.items():
-            tensor.external_data.add(key=key, value=str(value))
-        self._data.write(array.reshape(-1).view(np.uint8).data)
+        tensor = TensorProto(name=name, dims=array.shape, data_type=helper.np_dtype_to_tensor_dtype(array.dtype))
+        store(self._data, tensor, array)
         self._tensors[name] = tensor
         return name
 

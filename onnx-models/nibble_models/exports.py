@@ -1,0 +1,125 @@
+"""Graphs that onnxruntime-genai's builder exported, kept in ONNX's text syntax without their weights."""
+
+import json
+import math
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from .weights import Array
+from .writer import store
+
+FOLDER = Path(__file__).parent.parent / "exports"
+CONFIG = "# genai_config.json: "
+DATA = "model.onnx.data"
+LARGEST_LITERAL = 64
+
+
+def names() -> list[str]:
+    return sorted(path.stem for path in FOLDER.glob("*.onnxtxt"))
+
+
+def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """The graph and all of its subgraphs."""
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from graphs(attribute.g)
+
+
+def _constants(graph: onnx.GraphProto) -> Iterator[tuple[str, TensorProto]]:
+    nodes = (node for part in graphs(graph) for node in part.node if node.op_type == "Constant")
+    return ((node.output[0], node.attribute[0].t) for node in nodes)
+
+
+def _drop_values(tensor: TensorProto) -> None:
+    tensor.CopyFrom(TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type))
+    tensor.data_location = TensorProto.EXTERNAL
+    tensor.external_data.add(key="location", value=DATA)
+
+
+def to_text(folder: Path) -> str:
+    """An exported folder as text. Weights and node names go, and intermediate values get short names."""
+    model = onnx.load(folder / "model.onnx", load_external_data=False)
+    for tensor in model.graph.initializer:
+        _drop_values(tensor)
+    for name, tensor in _constants(model.graph):
+        tensor.ClearField("name")
+        if math.prod(tensor.dims) > LARGEST_LITERAL:
+            tensor.name = name
+            _drop_values(tensor)
+    for graph in graphs(model.graph):
+        for node in graph.node:
+            node.ClearField("name")
+    weights = {tensor.name for tensor in model.graph.initializer}
+    intermediates = [value for value in model.graph.value_info if value.name not in weights]
+    model.graph.ClearField("value_info")
+    model.graph.value_info.extend(intermediates)
+
+    short: dict[str, str] = {}
+    text = re.sub(r'"/[^"]*"', lambda name: short.setdefault(name[0], f"v{len(short)}"), onnx.printer.to_text(model))
+    text = text.replace(f'"{DATA}"], ', f'"{DATA}"],\n    ')
+    config = json.loads((folder / "genai_config.json").read_text())
+    config["search"] = {key: config["search"][key] for key in ("max_length", "past_present_share_buffer")}
+    return "".join(f"{line.rstrip()}\n" for line in [CONFIG + json.dumps(config), *text.splitlines()])
+
+
+def _draw(name: str, shape: tuple[int, ...], gain: float, rng: np.random.Generator) -> Array:
+    """Values for one tensor, told by its name. `gain` is what a scale has to cancel."""
+    if name.startswith(("cos_cache", "sin_cache")):
+        base = 1e6 if name.endswith(("global", "large")) else 1e4
+        angle = np.arange(shape[0])[:, None] * base ** (-np.arange(shape[1]) / shape[1])
+        return np.asarray(np.cos(angle) if name.startswith("cos") else np.sin(angle))
+    if re.search(r"(_Q\d(G\d+)?|qweight|_zp|_zero_points)$", name):
+        return rng.integers(0, 256, shape)
+    noise = rng.standard_normal(shape)
+    if name.endswith(("scale", "scales")):  # of either sign, as in real exports
+        return np.asarray((np.sign(noise) + 0.2 * noise) / gain)
+    if "final_norm" in name:  # mixed signs keep a tied head from echoing the input token
+        return np.asarray(np.sign(noise) * (0.85 + 0.2 * np.abs(noise)))
+    if name.endswith("norm.weight"):
+        return 1 + 0.2 * noise
+    if name.endswith("bias"):
+        return 0.2 * noise
+    if name.endswith(".weight"):
+        return noise / math.sqrt(shape[0 if "MatMul" in name else -1])
+    raise ValueError(f"no rule for the values of tensor {name}")
+
+
+def _scale_gains(graph: onnx.GraphProto) -> Iterator[tuple[str, float]]:
+    for node in graph.node:
+        if node.op_type == "MatMulNBits":
+            sizes = {attribute.name: attribute.i for attribute in node.attribute}
+            spread = 0.48 if any(node.input[3:4]) else 0.34  # random zero points widen the codes' spread
+            yield node.input[2], spread * 2 ** sizes["bits"] * sizes["K"] ** 0.5
+
+
+def write_export(name: str, folder: Path, seed: int = 0) -> None:
+    """Writes the export as a model folder, with seeded weights that give logits of deviation near 1."""
+    header, text = (FOLDER / f"{name}.onnxtxt").read_text().split("\n", 1)
+    config, model = json.loads(header.removeprefix(CONFIG)), onnx.parser.parse_model(text)
+    gains = dict(_scale_gains(model.graph))
+    embedding_gain = 0.34 * 16 * config["model"]["decoder"]["hidden_size"] ** 0.5
+
+    def values(tensor: TensorProto) -> Array:
+        shape, dtype = list(tensor.dims), helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        if tensor.data_type == TensorProto.INT4:  # stored two to a byte
+            shape[-1], dtype = shape[-1] // 2, np.dtype(np.uint8)
+        rng = np.random.default_rng([seed, zlib.crc32(tensor.name.encode())])
+        return _draw(tensor.name, tuple(shape), gains.get(tensor.name, embedding_gain), rng).astype(dtype)
+
+    for _, tensor in _constants(model.graph):
+        if tensor.data_location == TensorProto.EXTERNAL:
+            tensor.CopyFrom(onnx.numpy_helper.from_array(values(tensor)))
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / DATA).open("wb") as data:
+        for tensor in model.graph.initializer:
+            store(data, tensor, values(tensor))
+    (folder / "model.onnx").write_bytes(model.SerializeToString())
+    (folder / "genai_config.json").write_text(json.dumps(config, indent=2) + "\n")

@@ -1,0 +1,159 @@
+"""Exports tiny random checkpoints with onnxruntime-genai's builder, and rewrites the graphs in exports/.
+
+    PYTHONPATH=onnx-models python onnx-models/regenerate_exports.py [NAME ...]
+
+A name is FAMILY-PRECISION-OPTION...; with no names, every graph in exports/ is made again.
+Needs torch, transformers, onnx-ir and onnxruntime-genai; no GPU or network.
+Set ORT_DISABLE_TELEMETRY=1 first: both ONNX Runtime wheels have telemetry on by default.
+"""
+
+import copy
+import runpy
+import sys
+import tempfile
+import zlib
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import tokenizers
+import torch
+import transformers
+from onnxruntime_genai import models
+
+from nibble_models import exports
+
+VOCAB = 576  # The builder takes any Linear this wide for the LM head, so no other width may equal it.
+
+
+def shape(hidden: int, mlp: int, heads: int, kv_heads: int, head: int, **more: Any) -> dict[str, Any]:
+    return {
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": head,
+        "num_hidden_layers": 2,
+        "vocab_size": VOCAB,
+        "max_position_embeddings": 1024,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        "pad_token_id": 0,
+    } | more
+
+
+LONGROPE = {
+    "type": "longrope",
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "partial_rotary_factor": 0.75,
+    "factor": 32.0,
+    "short_factor": [1 + i / 48 for i in range(48)],
+    "long_factor": [1 + i / 2 for i in range(48)],
+}
+WINDOWED = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"], "query_pre_attn_scalar": 256}
+FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
+    "llama": ("llama", shape(256, 384, 4, 2, 64, tie_word_embeddings=True)),
+    # Without layer_types the builder drops the sliding window.
+    "mistral": ("mistral", shape(256, 512, 4, 1, 128, sliding_window=16, layer_types=["sliding_attention"] * 2)),
+    "qwen2": ("qwen2", shape(448, 640, 7, 1, 64, tie_word_embeddings=True)),
+    "qwen3": ("qwen3", shape(256, 512, 4, 2, 128)),
+    "qwen3s": ("qwen3", shape(128, 384, 4, 2, 128, tie_word_embeddings=True)),
+    "phi3": ("phi3", shape(384, 512, 4, 4, 96, original_max_position_embeddings=1024)),
+    "phi4": (
+        "phi3",
+        shape(
+            384,
+            512,
+            3,
+            1,
+            128,
+            original_max_position_embeddings=32,
+            partial_rotary_factor=0.75,
+            rope_parameters=LONGROPE,
+        ),
+    ),
+    "gemma2": ("gemma2", shape(256, 512, 2, 1, 256, attn_logit_softcapping=5.0, **WINDOWED)),
+    "gemma3": ("gemma3_text", shape(256, 512, 2, 1, 256, max_position_embeddings=512, **WINDOWED)),
+}
+OPTIONS: dict[str, list[str]] = {
+    "fp16": [],
+    "cpu": [],
+    "webgpu": ["enable_webgpu_graph=true"],
+    "bf16": ["use_cuda_bf16=true"],
+    "graph": ["enable_cuda_graph=true"],
+    "asym": ["is_symmetric=false"],
+    "b128": ["block_size=128"],
+    "rtn": ["algo_config=rtn"],
+    "kquant": ["algo_config=k_quant"],
+    "mixed": ["matmul_mixed_precision=last_matmul:int8,mixed_layers:int8"],
+    "qembed": ["op_types_to_quantize=MatMul/Gather"],
+    "unshared": ["shared_embeddings=false"],
+    "prune": ["prune_lm_head=true"],
+    "gateup": ["fuse_mlp_gate_up=true"],
+    "unfused": ["fuse_qkv=false", "fuse_qk_norm_gqa=false"],
+    "fullkv": ["windowed_kv_cache=false"],
+    "sm80": ["matmulnbits_weights_prepacked=1"],
+    "sm90": ["matmulnbits_weights_prepacked=2"],
+}
+
+
+def make_checkpoint(family: str, folder: Path) -> None:
+    model_type, fields = FAMILIES[family]
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(model_type, **copy.deepcopy(fields))
+    )
+    for name, p in model.named_parameters():
+        noise = torch.randn(p.shape, generator=torch.Generator().manual_seed(zlib.crc32(f"{family}/{name}".encode())))
+        # A zero-mean final norm keeps Gemma's scaled, tied embedding from just echoing its input.
+        if family.startswith("gemma") and name == "model.norm.weight":
+            p.data = noise - 1
+        else:
+            p.data = noise / p.shape[-1] ** 0.5 if p.ndim > 1 else p.data + 0.2 * noise
+    model.save_pretrained(folder)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"t{i}": i for i in range(VOCAB)}, "t0"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="t2").save_pretrained(folder)
+
+
+def flatten_gemma3_rope(_model: object, config: Any) -> None:
+    """Builder 0.18 fails on the per-layer-type RoPE settings of transformers 5; hand it the older layout."""
+    config.rope_local_base_freq = config.rope_parameters["sliding_attention"]["rope_theta"]
+    config.rope_parameters = config.rope_parameters["full_attention"]
+    config.rope_theta = config.rope_parameters["rope_theta"]
+
+
+def export(name: str, checkpoint: Path, out: Path) -> None:
+    _, precision, *tags = name.split("-")
+    extra = [option for tag in tags for option in OPTIONS[tag]]
+    provider = next((tag for tag in tags if tag in ("cpu", "webgpu")), "cuda")
+    sys.argv = [
+        "builder",
+        "-i",
+        str(checkpoint),
+        "-o",
+        str(out),
+        "-p",
+        precision,
+        "-c",
+        str(checkpoint / "cache"),
+        "-e",
+        provider,
+        "--extra_options",
+        "hf_token=false",
+        *extra,
+    ]
+    with mock.patch("builders.Gemma3Model.make_config_init", flatten_gemma3_rope):
+        runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")
+
+
+def main(*names: str) -> None:
+    sys.path.insert(0, str(Path(models.__file__).parent))
+    for name in names or exports.names():
+        with tempfile.TemporaryDirectory() as checkpoint, tempfile.TemporaryDirectory() as out:
+            make_checkpoint(name.split("-")[0], Path(checkpoint))
+            export(name, Path(checkpoint), Path(out))
+            (exports.FOLDER / f"{name}.onnxtxt").write_text(exports.to_text(Path(out)))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
