@@ -1,0 +1,130 @@
+"""Chooses the device, and provides the plugin, the program and the models that tests share."""
+
+import ctypes
+import functools
+import os
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+# These take effect only if they are set before NumPy and ONNX Runtime are imported.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "2")
+
+pytest.register_assert_rewrite("support")
+
+from nibble_models.decoder import write_decoder  # noqa: E402
+from nibble_models.exports import write_export  # noqa: E402
+from nibble_models.seeded import SeededWeights  # noqa: E402
+from nibble_models.weights import Format  # noqa: E402
+from support.provider import Provider  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption("--plugin", type=Path, default=ROOT / "target/release/libnibble_ep.so", help="the library to test")
+    parser.addoption("--program", type=Path, default=ROOT / "target/release/nibble", help="the nibble program")
+    parser.addoption("--demo-model", type=Path, default=ROOT / "models/smollm2-135m-int4", help="the demo's folder")
+
+
+def _has_driver():
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def _on_gpu():
+    return os.environ.get("NIBBLE_DEVICE") != "emulator"
+
+
+def pytest_configure():
+    """The settings go into the environment, so that programs started by a test see them too."""
+    if not _has_driver():
+        os.environ.setdefault("NIBBLE_DEVICE", "emulator")
+    os.environ.setdefault("NIBBLE_CACHE_DIR", str(ROOT / "target/kernel-cache"))
+
+
+def pytest_report_header():
+    return f"device: {'GPU' if _on_gpu() else 'emulator'}; kernel cache: {os.environ['NIBBLE_CACHE_DIR']}"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not _on_gpu():
+        pytest.skip("needs a GPU")
+
+
+def pytest_generate_tests(metafunc):
+    if "each_arch" in metafunc.fixturenames and _on_gpu():
+        metafunc.parametrize("each_arch", ["native", "sm_80"], indirect=True)
+
+
+def _built(request, option):
+    path = request.config.getoption(option).resolve()
+    if not path.exists():
+        pytest.fail(f"{path} is missing: `make test` builds it, or give its place with {option}", pytrace=False)
+    return path
+
+
+@pytest.fixture(scope="session")
+def on_gpu():
+    return _on_gpu()
+
+
+@pytest.fixture(scope="session")
+def plugin(request):
+    """The path of the plugin library."""
+    return _built(request, "--plugin")
+
+
+@pytest.fixture(scope="session")
+def program(request):
+    """The path of the `nibble` program."""
+    return _built(request, "--program")
+
+
+@pytest.fixture(scope="session")
+def demo_model(request):
+    """The folder of SmolLM2-135M-Instruct in int4."""
+    return _built(request, "--demo-model")
+
+
+@pytest.fixture(scope="session")
+def nibble(plugin):
+    """The registered provider."""
+    return Provider.register(plugin)
+
+
+@pytest.fixture
+def each_arch(request, nibble):
+    """The provider. On a GPU the test runs twice: with that GPU's own kernels, and with the portable ones."""
+    return nibble.with_options(arch="sm_80") if getattr(request, "param", None) == "sm_80" else nibble
+
+
+@pytest.fixture(scope="session")
+def export(tmp_path_factory):
+    """`export(name)` is the folder of one of onnxruntime-genai's graphs with seeded weights. Do not edit it."""
+
+    @functools.cache
+    def folder(name):
+        path = tmp_path_factory.mktemp(name)
+        write_export(name, path)
+        return path
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def seeded(tmp_path_factory):
+    """`seeded(shape, **format)` is the folder of a decoder from our own builder. Do not edit it."""
+
+    @functools.cache
+    def folder(shape, **options):
+        path, form = tmp_path_factory.mktemp("seeded"), Format(**options)
+        write_decoder(path, shape, form, SeededWeights(form))
+        return path
+
+    return folder

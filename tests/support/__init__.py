@@ -1,0 +1,1 @@
+"""References, case builders and drivers for the end-to-end tests."""

@@ -1,0 +1,77 @@
+"""Rewrites a graph into an fp32 one of the same meaning that the CPU provider runs correctly."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from nibble_models.exports import graphs
+
+from .provider import Model, Session, open_on_cpu
+from .values import BF16, FP16, Arrays
+
+HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+Q_NORM = 14
+# The CPU provider would round activations to int8 for the first. A full cache with a window does the second's job.
+DROPPED = ("accuracy_level", "sliding_window_cache", "qk_norm_epsilon")
+
+
+def _widen(tensor: TensorProto) -> None:
+    if tensor.data_type in HALVES:
+        tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name))
+
+
+def _separate_norms(node: onnx.NodeProto) -> list[onnx.NodeProto]:
+    """Takes the Q and K norms out of an attention node, and returns the nodes that now go before it."""
+    if node.op_type != "GroupQueryAttention" or not any(node.input[Q_NORM:]):
+        return []
+    assert node.input[1], "norms of a packed QKV have no twin"
+    epsilon = next((attribute.f for attribute in node.attribute if attribute.name == "qk_norm_epsilon"), 1e-6)
+    nodes = []
+    for slot, gain in enumerate(node.input[Q_NORM:]):
+        x, name = node.input[slot], f"{node.output[0]}/norm{slot}"
+        nodes += [
+            helper.make_node("Shape", [x], [f"{name}/shape"]),
+            helper.make_node("Shape", [gain], [f"{name}/size"]),
+            helper.make_node("Constant", [], [f"{name}/rest"], value_ints=[-1]),
+            helper.make_node("Concat", [f"{name}/rest", f"{name}/size"], [f"{name}/per_head"], axis=0),
+            helper.make_node("Reshape", [x, f"{name}/per_head"], [f"{name}/heads"]),
+            helper.make_node("SimplifiedLayerNormalization", [f"{name}/heads", gain], [f"{name}/y"], epsilon=epsilon),
+            helper.make_node("Reshape", [f"{name}/y", f"{name}/shape"], [name]),
+        ]
+        node.input[slot] = name
+    del node.input[Q_NORM:]
+    return nodes
+
+
+def fp32_twin(source: Model) -> bytes:
+    model = onnx.load(source / "model.onnx") if isinstance(source, Path) else onnx.load_from_string(source)
+    for graph in graphs(model.graph):
+        graph.ClearField("value_info")
+        for tensor in graph.initializer:
+            _widen(tensor)
+        for value in (*graph.input, *graph.output):
+            if value.type.tensor_type.elem_type in HALVES:
+                value.type.tensor_type.elem_type = TensorProto.FLOAT
+        nodes = []
+        for node in graph.node:
+            nodes += [*_separate_norms(node), node]
+            for attribute in list(node.attribute):
+                if attribute.name in DROPPED:
+                    node.attribute.remove(attribute)
+                elif attribute.name == "to" and attribute.i in HALVES:
+                    attribute.i = TensorProto.FLOAT
+                elif attribute.HasField("t"):
+                    _widen(attribute.t)
+        graph.ClearField("node")
+        graph.node.extend(nodes)
+    return bytes(model.SerializeToString())
+
+
+def open_twin(source: Model) -> Session:
+    return open_on_cpu(fp32_twin(source))
+
+
+def widened(feeds: Arrays) -> Arrays:
+    return {name: x.astype(np.float32) if x.dtype in (FP16, BF16) else x for name, x in feeds.items()}
