@@ -1,0 +1,169 @@
+//! What every device knows about its compiled kernels.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::thread;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{DeviceInfo, Kernel, KernelSpec, Launch};
+
+/// The most bytes that a kernel's `Params` may have.
+pub const MAX_PARAMS: usize = 4096;
+
+/// What a kernel demands of its launches.
+pub struct Signature {
+    pub name: String,
+    /// The size and alignment of `Params`, where the device can tell.
+    pub params: Option<(usize, usize)>,
+    pub max_threads: u32,
+}
+
+impl Signature {
+    pub fn check(&self, launch: &Launch, device: &DeviceInfo) -> Result<()> {
+        let Self { name, params, max_threads } = self;
+        let Launch { grid, threads, shared_bytes, .. } = *launch;
+        let given = launch.params.len();
+        ensure!(given <= MAX_PARAMS, "kernel {name} is given {given} bytes of parameters; the limit is {MAX_PARAMS}");
+        if let Some((size, alignment)) = *params {
+            ensure!(
+                given.next_multiple_of(alignment) >= size && given <= size,
+                "kernel {name} is given {given} bytes of parameters, but its Params has {size}"
+            );
+        }
+        ensure!(
+            threads.is_multiple_of(32) && (32..=*max_threads).contains(&threads),
+            "kernel {name} is launched with {threads} threads, but takes whole warps of up to {max_threads} threads"
+        );
+        ensure!(
+            grid.iter().zip([i32::MAX as u32, 65535, 65535]).all(|(extent, limit)| (1..=limit).contains(extent)),
+            "kernel {name} is launched with the grid {grid:?}, which is empty or too large"
+        );
+        ensure!(
+            shared_bytes as usize <= device.shared_per_block,
+            "kernel {name} asks for {shared_bytes} bytes of shared memory, but a block can have {}",
+            device.shared_per_block
+        );
+        Ok(())
+    }
+}
+
+/// A launch's parameters, padded with zeros and aligned for any `Params`.
+#[repr(C, align(128))]
+pub struct PaddedParams(pub [u8; MAX_PARAMS]);
+
+impl PaddedParams {
+    /// `launch` has passed [`Signature::check`].
+    #[inline]
+    pub fn new(launch: &Launch) -> Self {
+        let mut padded = Self([0; MAX_PARAMS]);
+        padded.0[..launch.params.len()].copy_from_slice(&launch.params);
+        padded
+    }
+}
+
+/// Refuses a patch that [`crate::Recording::patch`] does not allow. `recorded` is the kernel and overlap at `index`.
+pub fn check_patch(recorded: Option<(Kernel, bool)>, index: usize, launch: &Launch) -> Result<()> {
+    let recorded = recorded.with_context(|| format!("the recording has no launch {index} to patch"))?;
+    ensure!(recorded == (launch.kernel, launch.overlap), "a patch changes the kernel or overlap of launch {index}");
+    Ok(())
+}
+
+/// Gives out handles for a device's own form of a loaded kernel.
+pub struct KernelTable<T> {
+    handles: Mutex<HashMap<(KernelSpec, u32), Kernel>>,
+    loaded: RwLock<Vec<Arc<T>>>,
+}
+
+impl<T> Default for KernelTable<T> {
+    fn default() -> Self {
+        Self { handles: Mutex::default(), loaded: RwLock::default() }
+    }
+}
+
+impl<T: Send + Sync> KernelTable<T> {
+    /// Calls `load`, in parallel, for each spec that is new. Launches go on meanwhile.
+    pub fn find_or_load(
+        &self,
+        specs: &[&KernelSpec],
+        arch: u32,
+        load: impl Fn(&KernelSpec) -> Result<T> + Sync,
+    ) -> Result<Vec<Kernel>> {
+        let mut handles = self.handles.lock().unwrap_or_else(PoisonError::into_inner);
+        let keys: Vec<_> = specs.iter().map(|&spec| (spec.clone(), arch)).collect();
+        let mut missing = Vec::new();
+        for key in &keys {
+            if !handles.contains_key(key) && !missing.contains(&key) {
+                missing.push(key);
+            }
+        }
+        let mut failure = None;
+        for (&key, result) in missing.iter().zip(parallel_map(&missing, |key| load(&key.0))) {
+            match result {
+                Ok(kernel) => {
+                    let mut loaded = self.loaded.write().unwrap_or_else(PoisonError::into_inner);
+                    handles.insert(key.clone(), Kernel(loaded.len()));
+                    loaded.push(Arc::new(kernel));
+                }
+                Err(error) => failure = failure.or(Some(error)),
+            }
+        }
+        failure.map_or_else(|| Ok(keys.iter().map(|key| handles[key]).collect()), Err)
+    }
+
+    pub fn get(&self, kernel: Kernel) -> Result<Arc<T>> {
+        let loaded = self.loaded.read().unwrap_or_else(PoisonError::into_inner);
+        loaded.get(kernel.0).cloned().with_context(|| format!("{kernel:?} was not compiled by this device"))
+    }
+}
+
+pub fn cores() -> usize {
+    thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// Maps `items` in order, on all cores.
+pub fn parallel_map<T: Sync, R: Send>(items: &[T], map: impl Fn(&T) -> R + Sync) -> Vec<R> {
+    if items.is_empty() {
+        return Vec::new();
+    }
+    let next = AtomicUsize::new(0);
+    let work = || {
+        let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+        indices.map_while(|index| Some((index, map(items.get(index)?)))).collect::<Vec<_>>()
+    };
+    let mut results = thread::scope(|scope| {
+        // Compilers recurse deeply. A thread that cannot be had leaves its share to the others.
+        let spawn = |_| thread::Builder::new().stack_size(16 << 20).spawn_scoped(scope, work).ok();
+        let helpers: Vec<_> = (1..cores().min(items.len())).filter_map(spawn).collect();
+        let mut results = work();
+        for helper in helpers {
+            results.extend(helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+        }
+        results
+    });
+    results.sort_by_key(|result| result.0);
+    results.into_iter().map(|result| result.1).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_variant_is_loaded_once_even_beside_a_failure() {
+        let table = KernelTable::default();
+        let loads = AtomicUsize::new(0);
+        let load = |spec: &KernelSpec| {
+            loads.fetch_add(1, Ordering::Relaxed);
+            ensure!(spec.name != "bad", "broken");
+            Ok(spec.name.clone())
+        };
+        let [a, b, bad] = ["a", "b", "bad"].map(|name| KernelSpec::new("x.cu", name));
+        assert_eq!(table.find_or_load(&[&bad, &a], 80, load).unwrap_err().to_string(), "broken");
+        let kernels = table.find_or_load(&[&b, &a, &b], 80, load).unwrap();
+        assert_eq!(kernels.iter().map(|&k| table.get(k).unwrap().to_string()).collect::<Vec<_>>(), ["b", "a", "b"]);
+        assert_eq!(loads.load(Ordering::Relaxed), 3);
+        assert_ne!(table.find_or_load(&[&a], 90, load).unwrap()[0], kernels[1]);
+    }
+}

@@ -1,0 +1,46 @@
+// Host twin of ptx/builtins.cuh.
+#pragma once
+
+#include "host/runtime.cuh"
+
+#define threadIdx (host::thread()->index)
+#define blockIdx (host::thread()->block->index)
+#define blockDim (host::thread()->block->size)
+#define gridDim (host::thread()->block->grid)
+
+#define NIBBLE_KERNEL(threads, blocks)                                                       \
+  static void nibble_body(const Params& p);                                                  \
+  static void nibble_run(const void* p) { nibble_body(*static_cast<const Params*>(p)); }     \
+  extern "C" __attribute__((visibility("default"))) const host::Entry nibble_entry = {       \
+      nibble_run, sizeof(Params), alignof(Params), threads};                                 \
+  static void nibble_body(const Params& p)
+
+DEVICE u8* shared_memory() { return host::thread()->block->shared; }
+
+DEVICE u32 shared_address(const void* pointer) { return static_cast<const u8*>(pointer) - shared_memory() + 1024; }
+
+DEVICE void sync_block(u32 line = __builtin_LINE()) { host::stop(host::kSyncBlock, line); }
+DEVICE void sync_warp(u32 line = __builtin_LINE()) { host::stop(host::kSyncWarp, line); }
+
+template <class V>
+DEVICE V shuffle(V value, int lane, u32 line = __builtin_LINE()) {
+  static_assert(sizeof(V) == 4 || sizeof(V) == 8, "a shuffle moves 32 or 64 bits");
+  u32 words[2] = {};
+  __builtin_memcpy(words, &value, sizeof(V));
+  const host::Registers r;
+  r[0] = words[0], r[1] = words[1], r[2] = lane;
+  host::stop(host::kShuffle, line);
+  words[0] = r[0], words[1] = r[1];
+  __builtin_memcpy(&value, words, sizeof(V));
+  return value;
+}
+template <class V>
+DEVICE V shuffle_xor(V value, int distance, u32 line = __builtin_LINE()) {
+  return shuffle(value, threadIdx.x ^ distance, line);
+}
+
+DEVICE u32 atomic_add(u32* counter, u32 amount) { return __atomic_fetch_add(counter, amount, __ATOMIC_SEQ_CST); }
+DEVICE u32 atomic_exchange(u32* word, u32 value) { return __atomic_exchange_n(word, value, __ATOMIC_SEQ_CST); }
+DEVICE u32 take_ticket(u32* counter) { return atomic_add(counter, 1); }
+
+DEVICE void fence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }

@@ -1,0 +1,20 @@
+// Host twin of ptx/copy.cuh. A copy's destination holds poison until its thread awaits it.
+#pragma once
+
+#include "common/kernel.cuh"
+
+DEVICE u64 streaming_policy() { return 0; }
+
+DEVICE void copy_async(void* to, const void* from, bool valid = true) {
+  host::runtime().copy_async(host::thread(), to, from, valid);
+}
+DEVICE void copy_async_streaming(void* to, const void* from, u64, bool valid = true) { copy_async(to, from, valid); }
+
+DEVICE void commit_copies() { host::runtime().commit_copies(host::thread()); }
+
+template <int kPending>
+DEVICE void await_copies() {
+  host::runtime().await_copies(host::thread(), kPending);
+}
+
+DEVICE void prefetch_line(const void*) {}

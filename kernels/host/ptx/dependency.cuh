@@ -1,0 +1,5 @@
+// Host twin of ptx/dependency.cuh. Launches never overlap here; the emulator checks that every block waits.
+#pragma once
+
+DEVICE void release_next() {}
+DEVICE void await_previous() { host::thread()->block->awaited_previous = 1; }

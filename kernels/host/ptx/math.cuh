@@ -1,0 +1,103 @@
+// Host twin of ptx/math.cuh. The approximate functions are exact here.
+#pragma once
+
+extern "C" {
+float fmaf(float, float, float) noexcept;
+float fmaxf(float, float) noexcept;
+float fminf(float, float) noexcept;
+float fabsf(float) noexcept;
+float sqrtf(float) noexcept;
+float expf(float) noexcept;
+float logf(float) noexcept;
+float powf(float, float) noexcept;
+float tanhf(float) noexcept;
+float erff(float) noexcept;
+float sinf(float) noexcept;
+float cosf(float) noexcept;
+}
+
+DEVICE u32 bits_of(float x) { return __builtin_bit_cast(u32, x); }
+DEVICE float float_of(u32 bits) { return __builtin_bit_cast(float, bits); }
+
+namespace host {
+
+// A pair is worked on in the first two elements of a vector.
+using Floats = float __attribute__((vector_size(16)));
+using Words = u32 __attribute__((vector_size(16)));
+using Halves = short __attribute__((vector_size(16)));
+
+template <class T>
+DEVICE Floats widen(u32 pair) {
+  static_assert(kSame<T, f16> || kSame<T, bf16>, "a pair holds 16-bit floats");
+  const Halves halves = Halves(Words{pair});
+  if constexpr (kSame<T, f16>) return __builtin_ia32_vcvtph2ps(halves);
+  return Floats(__builtin_ia32_punpcklwd128(Halves{}, halves));
+}
+
+template <class T>
+DEVICE u32 narrow(Floats x) {
+  if constexpr (kSame<T, f16>) return Words(__builtin_ia32_vcvtps2ph(x, 0))[0];
+  const Words bits = Words(x);
+  const Words nearest = x == x ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : Words{} + 0x7fff;
+  return nearest[0] | nearest[1] << 16;
+}
+
+// Rounding to odd first makes the second rounding, to 16 bits, that of the exact result.
+__attribute__((noinline, cold)) static Floats fma_to_odd(Floats a, Floats b, Floats c) {
+  return Floats{runtime().fma_to_odd(a[0], b[0], c[0]), runtime().fma_to_odd(a[1], b[1], c[1])};
+}
+
+DEVICE float flush_subnormal(float x) { return fabsf(x) < 0x1p-126f ? __builtin_copysignf(0, x) : x; }
+
+}  // namespace host
+
+DEVICE float to_float(float x) { return x; }
+DEVICE float to_float(bf16 x) { return float_of(u32(x.bits) << 16); }
+DEVICE float to_float(f16 x) { return host::widen<f16>(x.bits)[0]; }
+
+template <class T>
+DEVICE T from_float(float x) {
+  if constexpr (kSame<T, float>) {
+    return x;
+  } else {
+    return T{u16(host::narrow<T>(host::Floats{x}))};
+  }
+}
+
+template <class T>
+DEVICE u32 pack_pair(float low, float high) {
+  return host::narrow<T>(host::Floats{low, high});
+}
+
+template <class T>
+DEVICE u32 fma_pair(u32 a, u32 b, u32 c) {
+  const host::Floats x = host::widen<T>(a), y = host::widen<T>(b), z = host::widen<T>(c);
+  const host::Floats product = x * y;
+  host::Floats sum = __builtin_ia32_vfmaddps(x, y, z);
+  const bool inexact = __builtin_ia32_movmskps(host::Floats((sum - product != z) | (sum - z != product)));
+  if (__builtin_expect(inexact, 0)) sum = host::fma_to_odd(x, y, z);
+  return host::narrow<T>(sum);
+}
+
+// The product of two 16-bit floats is exact in 32 bits.
+template <class T>
+DEVICE u32 multiply_pair(u32 a, u32 b) {
+  return host::narrow<T>(host::widen<T>(a) * host::widen<T>(b));
+}
+
+template <int kHalf>
+DEVICE u32 spread_half(u32 pair) {
+  return (pair >> 16 * kHalf & 0xffff) * 0x10001;
+}
+
+DEVICE u32 mask_and_set(u32 word, u32 mask, u32 bits) { return (word & mask) | bits; }
+
+DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) {
+  const u64 bytes = u64(high) << 32 | low;
+  const auto pick = [=](int i) { return u32(bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i; };
+  return pick(0) | pick(1) | pick(2) | pick(3);
+}
+
+DEVICE float fast_exp2(float x) { return host::flush_subnormal(__builtin_exp2f(x)); }
+DEVICE float fast_reciprocal(float x) { return host::flush_subnormal(1.f / host::flush_subnormal(x)); }
+DEVICE float fast_rsqrt(float x) { return 1.f / sqrtf(x); }
