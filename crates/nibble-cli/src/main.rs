@@ -1,1 +1,59 @@
-fn main() {}
+//! The `nibble` program. It runs models only through ONNX Runtime, as any other client of the plugin does.
+
+mod args;
+mod commands;
+mod decoder;
+mod logits;
+mod model;
+mod runtime;
+mod statistics;
+mod text;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use commands::{ab, bench, generate, parity};
+
+#[derive(Parser)]
+#[command(name = "nibble", version, about = "Runs language models on Nibble, through ONNX Runtime")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Answer a prompt
+    Generate(generate::Args),
+    /// Time prefill and decode
+    Bench(bench::Args),
+    /// Compare tokens and logits with another provider, or with other options
+    Parity(parity::Args),
+    /// Compare the speed of two sets of options or two plugin builds
+    Ab(ab::Args),
+}
+
+/// The exit status of a comparison that found a difference.
+const DIFFERENT: u8 = 1;
+/// The exit status of every error, as of clap's usage errors.
+const FAILED: u8 = 2;
+
+fn main() -> ExitCode {
+    // SAFETY: no other thread exists yet.
+    unsafe {
+        std::env::set_var("ORT_DISABLE_TELEMETRY", "1");
+        // Ends the program quietly when a reader such as `head` has had enough.
+        libc::signal(libc::SIGPIPE, libc::SIG_DFL);
+    }
+    let succeeded = |()| ExitCode::SUCCESS;
+    let result = match Cli::parse().command {
+        Command::Generate(args) => generate::run(&args).map(succeeded),
+        Command::Bench(args) => bench::run(&args).map(succeeded),
+        Command::Parity(args) => parity::run(&args).map(|agree| ExitCode::from(if agree { 0 } else { DIFFERENT })),
+        Command::Ab(args) => ab::run(&args).map(succeeded),
+    };
+    result.unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::from(FAILED)
+    })
+}

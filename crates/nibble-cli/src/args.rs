@@ -1,0 +1,114 @@
+//! Arguments that several commands share.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use anyhow::{Context, Error, Result};
+
+use crate::model::Model;
+use crate::runtime::{Plugin, Runtime};
+
+#[derive(clap::Args)]
+pub struct Common {
+    /// An onnxruntime-genai model folder, or the .onnx file in it
+    pub model: PathBuf,
+    /// A provider option; may be repeated
+    #[arg(short, long = "option", value_name = "KEY=VALUE")]
+    pub options: Vec<Setting>,
+    /// ONNX Runtime's library or its folder [default: ORT_DYLIB_PATH, then the active Python's]
+    #[arg(long, value_name = "PATH")]
+    pub ort: Option<PathBuf>,
+    /// The plugin library [default: libnibble_ep.so beside this program]
+    #[arg(long, value_name = "PATH")]
+    pub plugin: Option<PathBuf>,
+    /// Which of the usable GPUs to run on
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub device: usize,
+}
+
+impl Common {
+    pub fn open_model(&self) -> Result<Model> {
+        Model::open(&self.model)
+    }
+
+    pub fn start(&self) -> Result<(Runtime, Plugin)> {
+        let runtime = Runtime::load(self.ort.as_deref())?;
+        let plugin = Plugin::register(&runtime, self.plugin.as_deref(), self.device)?;
+        Ok((runtime, plugin))
+    }
+
+    /// The `-o` options, with `more` added and taking precedence.
+    pub fn options_with(&self, more: &[Setting]) -> Vec<Setting> {
+        let kept = self.options.iter().filter(|option| more.iter().all(|other| other.key != option.key));
+        kept.chain(more).cloned().collect()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Setting {
+    pub key: String,
+    pub value: String,
+}
+
+impl FromStr for Setting {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let parts = text.split_once('=').filter(|(key, _)| !key.trim().is_empty());
+        let (key, value) = parts.context("write it as KEY=VALUE, such as prefetch=0")?;
+        Ok(Self { key: key.trim().into(), value: value.into() })
+    }
+}
+
+impl fmt::Display for Setting {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}={}", self.key, self.value)
+    }
+}
+
+/// A batch of prompts of one length.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Case {
+    pub batch: usize,
+    pub prompt_length: usize,
+}
+
+impl FromStr for Case {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let parse = |(batch, length): (&str, &str)| Some((count(batch).ok()?, count(length).ok()?));
+        let sizes = text.split_once(['x', 'X', '×']).and_then(parse);
+        let (batch, prompt_length) = sizes.context("write it as BATCHxPROMPT_LENGTH, such as 8x128")?;
+        Ok(Self { batch, prompt_length })
+    }
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{}x{}", self.batch, self.prompt_length))
+    }
+}
+
+/// Parses a number of things, small enough that products of a few cannot overflow.
+pub fn count(text: &str) -> Result<usize> {
+    const MOST: usize = 1 << 24;
+    let number = text.trim().parse().ok().filter(|number| (1..=MOST).contains(number));
+    number.with_context(|| format!("it must be a whole number from 1 to {MOST}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cases_and_settings_parse() {
+        assert_eq!("8×128".parse::<Case>().unwrap(), Case { batch: 8, prompt_length: 128 });
+        for bad in ["8", "0x1", "1x", "1x-2", "1x2x3"] {
+            assert!(bad.parse::<Case>().is_err(), "{bad}");
+        }
+        assert_eq!("profile=a=b".parse::<Setting>().unwrap(), Setting { key: "profile".into(), value: "a=b".into() });
+        assert!("prefetch".parse::<Setting>().is_err() && "=1".parse::<Setting>().is_err());
+    }
+}

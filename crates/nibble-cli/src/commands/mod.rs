@@ -1,0 +1,36 @@
+//! A module for each command. Results go to standard output, and everything else to standard error.
+
+pub mod ab;
+mod agreement;
+pub mod bench;
+pub mod generate;
+mod kernel_times;
+pub mod parity;
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use anyhow::Result;
+use serde::Serialize;
+
+/// Prints a report as one line of JSON, or as text.
+fn print(report: &(impl Serialize + Display), json: bool) -> Result<()> {
+    match json {
+        true => println!("{}", serde_json::to_string(report)?),
+        false => print!("{report}"),
+    }
+    Ok(())
+}
+
+fn milliseconds(time: Duration) -> f64 {
+    time.as_secs_f64() * 1e3
+}
+
+/// The median of a run of decode steps, in milliseconds, without the first few, which plan, compile and record.
+fn steady_median(times: &[Duration]) -> f64 {
+    crate::statistics::median(&steady(times).iter().copied().map(milliseconds).collect::<Vec<_>>())
+}
+
+fn steady<T>(steps: &[T]) -> &[T] {
+    &steps[(steps.len() / 2).min(8)..]
+}

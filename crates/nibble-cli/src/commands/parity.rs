@@ -1,0 +1,219 @@
+//! `nibble parity`.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use serde::Serialize;
+
+use super::agreement::{Agreement, Bounds};
+use crate::args::{Case, Common, Setting, count};
+use crate::decoder::{Decoder, PREFILL_CHUNK, Style};
+use crate::model::Model;
+use crate::runtime::{Session, Stats};
+use crate::text::Tokenizer;
+
+const DEFAULT_PROMPTS: [&str; 3] =
+    ["What is the capital of France?", "Why is the sky blue?", "Write a Python function that reverses a string."];
+
+#[derive(Clone, Copy, PartialEq, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+enum Reference {
+    /// ONNX Runtime's CPU provider, on an fp32 twin of the model
+    Cpu,
+    /// ONNX Runtime's CUDA provider; --ort must name the library of onnxruntime-gpu
+    Cuda,
+    /// Nibble, with the options of --against-option on top of those of -o
+    Nibble,
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The reference [default: nibble with --exact, otherwise cpu]
+    #[arg(long, value_enum)]
+    against: Option<Reference>,
+    /// An option for the reference; may be repeated
+    #[arg(long = "against-option", value_name = "KEY=VALUE")]
+    against_options: Vec<Setting>,
+    /// The model that the reference runs [default: the same]
+    #[arg(long, value_name = "MODEL")]
+    reference_model: Option<PathBuf>,
+    /// Demand equal bits
+    #[arg(long)]
+    exact: bool,
+    /// A prompt; may be repeated [default: three questions, or seeded ids if there is no tokenizer]
+    #[arg(short, long = "prompt", value_name = "TEXT", allow_hyphen_values = true)]
+    prompts: Vec<String>,
+    /// Take prompts as they are, without the chat template
+    #[arg(long, conflicts_with = "seeded")]
+    raw: bool,
+    #[command(flatten)]
+    seeded: Seeded,
+    /// Tokens to compare after each prompt
+    #[arg(short = 'n', long, value_name = "N", default_value_t = 64, value_parser = count)]
+    tokens: usize,
+    /// The most prompt tokens in one step, for a batch of one
+    #[arg(long, value_name = "N", default_value_t = PREFILL_CHUNK, value_parser = count)]
+    prefill_chunk: usize,
+    /// How Nibble is called; the reference always has fixed buffers
+    #[arg(long, value_enum, default_value_t = Style::Fixed)]
+    style: Style,
+    /// Print one line of JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(clap::Args)]
+#[group(id = "seeded", conflicts_with = "prompts")]
+struct Seeded {
+    /// Use seeded token ids, this many sequences [default: 1]
+    #[arg(long, value_name = "N", value_parser = count)]
+    batch: Option<usize>,
+    /// Use seeded token ids, this many a sequence [default: 32]
+    #[arg(long, value_name = "N", value_parser = count)]
+    prompt_length: Option<usize>,
+    /// Use token ids from this seed [default: 0]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+}
+
+#[derive(Serialize)]
+struct Report {
+    passed: bool,
+    against: Reference,
+    /// Absent when bits are compared.
+    bounds: Option<Bounds>,
+    prompts: Vec<PromptReport>,
+    stats: Stats,
+    reference_stats: Option<Stats>,
+}
+
+#[derive(Serialize)]
+struct PromptReport {
+    prompt: String,
+    #[serde(flatten)]
+    agreement: Agreement,
+    /// Nibble's greedy choices for the first sequence.
+    tokens: Vec<u32>,
+    text: Option<String>,
+}
+
+struct Prompt {
+    label: String,
+    ids: Vec<Vec<u32>>,
+}
+
+/// Returns whether both sides agree.
+pub fn run(args: &Args) -> Result<bool> {
+    let against = args.against.unwrap_or(if args.exact { Reference::Nibble } else { Reference::Cpu });
+    let model = args.common.open_model()?;
+    let other_model = args.reference_model.as_deref().map(Model::open).transpose()?;
+    let source = other_model.as_ref().unwrap_or(&model);
+    let (width, reference_width) = (model.signature.logits_width, source.signature.logits_width);
+    ensure!(width == reference_width, "the model has {width} logits a token and the reference has {reference_width}");
+    let is_bf16 = model.signature.is_bf16() || source.signature.is_bf16();
+    let bounds = (!args.exact).then_some(if is_bf16 { Bounds::BF16 } else { Bounds::FP16 });
+    let (prompts, tokenizer) = prompts(args, &model)?;
+
+    let (runtime, plugin) = args.common.start()?;
+    let twin = (against == Reference::Cpu).then(|| source.fp32_twin()).transpose()?;
+    let source = twin.as_ref().unwrap_or(source);
+    let ours = Session::nibble(&runtime, &plugin, &model, &args.common.options)?;
+    let reference = match against {
+        Reference::Cpu => Session::cpu(&runtime, source, &args.against_options),
+        Reference::Cuda => Session::cuda(&runtime, &plugin, source, &args.against_options),
+        Reference::Nibble => {
+            Session::nibble(&runtime, &plugin, source, &args.common.options_with(&args.against_options))
+        }
+    }
+    .context("the reference")?;
+
+    let mut reports = Vec::new();
+    for prompt in prompts {
+        let (agreement, tokens) = compare(args, &ours, &reference, &prompt.ids, bounds)?;
+        let text = tokenizer.as_ref().map(|tokenizer| tokenizer.decode(&tokens)).transpose()?;
+        reports.push(PromptReport { prompt: prompt.label, agreement, tokens, text });
+    }
+    let passed = reports.iter().all(|report| report.agreement.failed_rows == 0);
+    let (stats, reference_stats) = (ours.stats()?, reference.is_nibble().then(|| reference.stats()).transpose()?);
+    super::print(&Report { passed, against, bounds, prompts: reports, stats, reference_stats }, args.json)?;
+    Ok(passed)
+}
+
+fn prompts(args: &Args, model: &Model) -> Result<(Vec<Prompt>, Option<Tokenizer>)> {
+    let Seeded { batch, prompt_length, seed } = args.seeded;
+    let asked_for_ids = batch.is_some() || prompt_length.is_some() || seed.is_some();
+    if asked_for_ids || (args.prompts.is_empty() && !Tokenizer::exists_for(model)) {
+        let case = Case { batch: batch.unwrap_or(1), prompt_length: prompt_length.unwrap_or(32) };
+        model.check_length(case.prompt_length)?;
+        let ids = model.seeded_prompt(case, seed.unwrap_or(0));
+        return Ok((vec![Prompt { label: format!("{case} seeded ids"), ids }], None));
+    }
+    let tokenizer = Tokenizer::open(model, args.raw)?;
+    let texts = if args.prompts.is_empty() { DEFAULT_PROMPTS.map(String::from).to_vec() } else { args.prompts.clone() };
+    let encode = |label: String| Ok(Prompt { ids: vec![tokenizer.encode(None, &label)?], label });
+    Ok((texts.into_iter().map(encode).collect::<Result<_>>()?, Some(tokenizer)))
+}
+
+/// Both sides are fed the reference's tokens, so that one difference does not make the later steps incomparable.
+fn compare(
+    args: &Args,
+    ours: &Session<'_>,
+    reference: &Session<'_>,
+    prompt: &[Vec<u32>],
+    bounds: Option<Bounds>,
+) -> Result<(Agreement, Vec<u32>)> {
+    let capacity = prompt[0].len() + args.tokens - 1;
+    let mut ours = Decoder::new(ours, args.style, prompt.len(), capacity)?;
+    let mut reference = Decoder::new(reference, Style::Fixed, prompt.len(), capacity).context("the reference")?;
+    let (mut agreement, mut tokens, mut next) = (Agreement::default(), Vec::new(), Vec::new());
+    for step in 0..args.tokens {
+        let advance = |decoder: &mut Decoder<'_>| {
+            if step == 0 { decoder.prefill(prompt, args.prefill_chunk) } else { decoder.step(&next) }?;
+            decoder.logits()
+        };
+        let (logits, expected) = (advance(&mut ours)?, advance(&mut reference).context("the reference")?);
+        for (sequence, (row, expected_row)) in logits.rows().zip(expected.rows()).enumerate() {
+            agreement.add(step, sequence, row, expected_row, bounds);
+        }
+        tokens.extend(logits.rows().next().map(crate::logits::argmax));
+        next = expected.greedy();
+    }
+    Ok((agreement, tokens))
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for PromptReport { prompt, agreement, .. } in &self.prompts {
+            let Agreement { rows, identical_rows, equal_tokens, near_ties, .. } = agreement;
+            writeln!(f, "{prompt}")?;
+            writeln!(f, "  tokens: {equal_tokens} of {rows} equal, near-ties: {near_ties}")?;
+            let (largest, rms) = (agreement.max_logit_error, agreement.max_rms_logit_error);
+            writeln!(f, "  logits: {identical_rows} of {rows} rows identical, error {largest:.4}, rms {rms:.4}")?;
+            if let Some(failure) = &agreement.first_failure {
+                writeln!(f, "  failed rows: {}, first at {failure}", agreement.failed_rows)?;
+            }
+        }
+        writeln!(f, "graphs: {}", self.stats)?;
+        if let Some(stats) = &self.reference_stats {
+            writeln!(f, "graphs of the reference: {stats}")?;
+        }
+        let against = match self.against {
+            Reference::Cpu => "the CPU provider",
+            Reference::Cuda => "the CUDA provider",
+            Reference::Nibble => "Nibble",
+        };
+        write!(f, "{} against {against} ", if self.passed { "PASSED" } else { "FAILED" })?;
+        match self.bounds {
+            Some(Bounds { near_tie, logit_error }) => {
+                writeln!(
+                    f,
+                    "(near-tie: a gap under {near_tie}; logit error: at most {logit_error} standard deviations)"
+                )
+            }
+            None => writeln!(f, "(bit for bit)"),
+        }
+    }
+}

@@ -1,0 +1,226 @@
+//! Feeds a batch of sequences through a session, step by step, and keeps their cache.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+
+use crate::logits::Logits;
+use crate::model::{Port, Signature, State};
+use crate::runtime::{Binding, Location, Session, Tensor};
+
+/// The ways in which programs call a decoder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Style {
+    /// Buffers bound once, with a zero-padded mask
+    Fixed,
+    /// A bound cache and a mask that grows with every token
+    GrowingMask,
+    /// Plain run() with a growing cache on the host
+    Plain,
+}
+
+/// The tokens of one sequence that a prefill step takes, unless told otherwise.
+pub const PREFILL_CHUNK: usize = 1024;
+
+pub struct Decoder<'s> {
+    session: &'s Session<'s>,
+    signature: &'s Signature,
+    style: Style,
+    batch: usize,
+    capacity: usize,
+    /// The tokens that each sequence has had.
+    length: usize,
+    /// By the number of tokens that a step takes.
+    steps: BTreeMap<usize, Step<'s>>,
+    /// In the order of the signature's states. When bound, past and present share one tensor.
+    state: Vec<Tensor>,
+    /// Room for the widest mask.
+    mask: Option<Tensor>,
+    logits: Option<Tensor>,
+}
+
+/// The buffers for steps of one size.
+struct Step<'s> {
+    ids: Tensor,
+    positions: Option<Tensor>,
+    mask: Option<Tensor>,
+    /// With the logits; `None` in the plain style.
+    bound: Option<(Binding<'s>, Tensor)>,
+}
+
+impl<'s> Decoder<'s> {
+    /// For `batch` sequences of up to `capacity` tokens each.
+    pub fn new(session: &'s Session<'s>, style: Style, batch: usize, capacity: usize) -> Result<Self> {
+        session.model.check_length(capacity)?;
+        let signature = &session.model.signature;
+        let (steps, state) = (BTreeMap::new(), Vec::new());
+        let mut decoder =
+            Self { session, signature, style, batch, capacity, length: 0, steps, state, mask: None, logits: None };
+        let allocate_mask = |port: &Port| decoder.exchange().allocate(port.dtype, &[batch, capacity]);
+        decoder.mask = signature.mask.as_ref().map(allocate_mask).transpose()?;
+        decoder.allocate_state()?;
+        Ok(decoder)
+    }
+
+    /// Starts new sequences. Bound buffers keep their addresses.
+    pub fn reset(&mut self) -> Result<()> {
+        self.length = 0;
+        if self.style == Style::Plain {
+            return self.allocate_state();
+        }
+        let mut recurrent = self.states().filter(|(state, _)| state.is_recurrent());
+        recurrent.try_for_each(|(_, tensor)| tensor.zero())
+    }
+
+    /// Feeds prompts of equal length, a row each. Returns the time spent in ONNX Runtime.
+    ///
+    /// A single prompt goes in chunks, which bounds the memory for logits and intermediates. A batch goes whole,
+    /// as ONNX Runtime's attention takes several tokens for several sequences only in the first step.
+    pub fn prefill(&mut self, prompts: &[Vec<u32>], chunk: usize) -> Result<Duration> {
+        match prompts {
+            [prompt] => prompt.chunks(chunk).map(|ids| self.step(ids)).sum(),
+            _ => self.step(&prompts.concat()),
+        }
+    }
+
+    /// Feeds `[batch, tokens]` ids. Returns the time spent in ONNX Runtime.
+    pub fn step(&mut self, ids: &[u32]) -> Result<Duration> {
+        let tokens = ids.len() / self.batch;
+        assert!(tokens > 0 && self.length + tokens <= self.capacity, "a step fits the cache");
+        let mut step = match self.steps.remove(&tokens) {
+            Some(step) => step,
+            None => self.new_step(tokens)?,
+        };
+        self.write_inputs(&mut step, ids)?;
+
+        let start = Instant::now();
+        self.logits = Some(match &step.bound {
+            Some((binding, logits)) => binding.run().map(|()| logits.clone())?,
+            None => self.run_plain(&step)?,
+        });
+        let time = start.elapsed();
+        self.length += tokens;
+        self.steps.insert(tokens, step);
+        Ok(time)
+    }
+
+    /// The logits after the last token of each sequence.
+    pub fn logits(&self) -> Result<Logits> {
+        let logits = self.logits.as_ref().context("no step has run")?;
+        let width = self.signature.logits_width;
+        let tokens = logits.shape.iter().product::<usize>() / (self.batch * width);
+        Logits::read(logits.dtype, self.batch, width, |bytes| {
+            if tokens == 1 {
+                return logits.read(bytes);
+            }
+            let mut rows = bytes.chunks_mut(logits.dtype.bytes(width)).enumerate();
+            rows.try_for_each(|(row, bytes)| logits.view(((row + 1) * tokens - 1) * width, &[width])?.read(bytes))
+        })
+    }
+
+    fn exchange(&self) -> &'s Location {
+        if self.style == Style::Plain { &self.session.host } else { &self.session.exchange }
+    }
+
+    fn states(&self) -> impl Iterator<Item = (&'s State, &Tensor)> {
+        self.signature.states.iter().zip(&self.state)
+    }
+
+    fn allocate_state(&mut self) -> Result<()> {
+        let (location, rows) = match self.style {
+            Style::Plain => (&self.session.host, 0),
+            _ => (&self.session.device, self.capacity),
+        };
+        let allocate = |state: &State| {
+            let tensor = location.allocate(state.past.dtype, &state.shape(self.batch, rows))?;
+            // Nibble never reads a cache's unused rows, but other providers may weigh them by zero.
+            if !location.is_host() && (state.is_recurrent() || !self.session.is_nibble()) {
+                tensor.zero()?;
+            }
+            Ok(tensor)
+        };
+        self.state = self.signature.states.iter().map(allocate).collect::<Result<_>>()?;
+        Ok(())
+    }
+
+    fn new_step(&self, tokens: usize) -> Result<Step<'s>> {
+        let (signature, location) = (self.signature, self.exchange());
+        let allocate_positions = |(port, planes): &(Port, Vec<usize>)| {
+            location.allocate(port.dtype, &[&planes[..], &[self.batch, tokens]].concat())
+        };
+        let mut step = Step {
+            ids: location.allocate(signature.ids.dtype, &[self.batch, tokens])?,
+            positions: signature.positions.as_ref().map(allocate_positions).transpose()?,
+            mask: None,
+            bound: None,
+        };
+        if self.style != Style::Plain {
+            let shape = [self.batch, if signature.pruned { 1 } else { tokens }, signature.logits_width];
+            let logits = location.allocate(signature.logits.dtype, &shape)?;
+            let mut binding = self.session.binding()?;
+            binding.output(&signature.logits.name, &logits)?;
+            for (state, tensor) in self.states() {
+                binding.input(&state.past.name, tensor)?;
+                binding.output(&state.present, tensor)?;
+            }
+            step.bound = Some((binding, logits));
+        }
+        Ok(step)
+    }
+
+    fn write_inputs(&self, step: &mut Step<'s>, ids: &[u32]) -> Result<()> {
+        let tokens = ids.len() / self.batch;
+        let length = self.length + tokens;
+        step.ids.write_integers(ids.iter().map(|&id| id as usize))?;
+        if let Some(positions) = &step.positions {
+            positions.write_integers((self.length..length).cycle().take(positions.shape.iter().product()))?;
+        }
+
+        let mut rebind = self.exchange().is_host() || step.mask.is_none();
+        if let Some(room) = &self.mask {
+            // A graph that branches on the mask's width must see one width throughout, or its cache would mix two
+            // rotary tables. Otherwise a prompt's mask is exact, which tells attention that there is no past.
+            let padded = self.style == Style::Fixed && (tokens == 1 || self.signature.branches && self.batch == 1);
+            let width = if padded { self.capacity } else { length };
+            let mask = match step.mask.take().filter(|mask| mask.shape[1] == width) {
+                Some(mask) => mask,
+                None => {
+                    rebind = true;
+                    room.view(0, &[self.batch, width])?
+                }
+            };
+            mask.write_integers((0..self.batch).flat_map(|_| (0..width).map(|column| usize::from(column < length))))?;
+            step.mask = Some(mask);
+        }
+
+        if let Some((mut binding, logits)) = step.bound.take_if(|_| rebind) {
+            self.inputs(step).try_for_each(|(name, tensor)| binding.input(name, tensor))?;
+            if self.exchange().is_host() {
+                binding.synchronize_inputs()?;
+            }
+            step.bound = Some((binding, logits));
+        }
+        Ok(())
+    }
+
+    /// The inputs other than state, by name.
+    fn inputs<'a>(&self, step: &'a Step<'s>) -> impl Iterator<Item = (&'a str, &'a Tensor)> + use<'a, 's> {
+        let Signature { ids, mask, positions, .. } = self.signature;
+        let positions = positions.as_ref().map(|(port, _)| port).zip(step.positions.as_ref());
+        let inputs = [Some((ids, &step.ids)), mask.as_ref().zip(step.mask.as_ref()), positions];
+        inputs.into_iter().flatten().map(|(port, tensor)| (port.name.as_str(), tensor))
+    }
+
+    /// Replaces the state with its successor, and returns the logits.
+    fn run_plain(&mut self, step: &Step<'s>) -> Result<Tensor> {
+        let pasts = self.states().map(|(state, tensor)| (state.past.name.as_str(), tensor));
+        let inputs: Vec<_> = self.inputs(step).chain(pasts).collect();
+        let presents = self.signature.states.iter().map(|state| state.present.as_str());
+        let outputs: Vec<_> = presents.chain([self.signature.logits.name.as_str()]).collect();
+        self.state = self.session.run(&inputs, &outputs)?;
+        self.state.pop().context("the logits are missing")
+    }
+}

@@ -1,0 +1,96 @@
+//! An onnxruntime-genai model folder.
+
+mod config;
+pub mod files;
+mod signature;
+mod traffic;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+pub use config::Config;
+use nibble_graph::onnx::OnnxFile;
+pub use signature::{Port, Signature, State};
+use tempfile::TempDir;
+
+use crate::args::Case;
+
+const CONFIG_FILE: &str = "genai_config.json";
+
+pub struct Model {
+    pub folder: PathBuf,
+    pub config: Config,
+    pub file: OnnxFile,
+    pub signature: Signature,
+    /// The bytes of weights that one decode step reads.
+    pub streamed_bytes: usize,
+    _temporary: Option<TempDir>,
+}
+
+impl Model {
+    /// `path` is the folder, the ONNX file or `genai_config.json`.
+    pub fn open(path: &Path) -> Result<Self> {
+        let (folder, named_file) = locate(path)?;
+        let config = read_config(&folder)?;
+        let file = OnnxFile::open(&named_file.unwrap_or_else(|| folder.join(&config.decoder.filename)))?;
+        Self::new(folder, config, file, None)
+    }
+
+    /// Opens only the ONNX file, which needs no configuration if `path` names it.
+    pub fn open_file(path: &Path) -> Result<OnnxFile> {
+        OnnxFile::open(&match locate(path)? {
+            (_, Some(file)) => file,
+            (folder, None) => folder.join(read_config(&folder)?.decoder.filename),
+        })
+    }
+
+    /// The same model as ONNX Runtime's CPU provider can run it, in a temporary folder that goes when it is dropped.
+    pub fn fp32_twin(&self) -> Result<Self> {
+        let temporary = TempDir::with_prefix("nibble-twin-").context("cannot make a temporary folder; set TMPDIR")?;
+        let path = temporary.path().join("model.onnx");
+        self.file.write_fp32_twin(&path)?;
+        Self::new(self.folder.clone(), self.config.clone(), OnnxFile::open(&path)?, Some(temporary))
+    }
+
+    fn new(folder: PathBuf, config: Config, file: OnnxFile, temporary: Option<TempDir>) -> Result<Self> {
+        let graph = file.graph()?;
+        let mismatch = || format!("cannot run {} as {CONFIG_FILE} describes it", file.path().display());
+        let signature = Signature::read(&graph, &config).with_context(mismatch)?;
+        let streamed_bytes = traffic::streamed_bytes(&graph);
+        Ok(Self { folder, config, file, signature, streamed_bytes, _temporary: temporary })
+    }
+
+    /// Token ids from a seed, a row for each sequence.
+    pub fn seeded_prompt(&self, case: Case, seed: u64) -> Vec<Vec<u32>> {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let vocabulary = self.config.vocab_size.min(self.signature.logits_width) as u32;
+        (0..case.batch).map(|_| (0..case.prompt_length).map(|_| random.u32(..vocabulary)).collect()).collect()
+    }
+
+    /// Fails if a sequence of this many tokens is longer than the model allows.
+    pub fn check_length(&self, tokens: usize) -> Result<()> {
+        let context = self.config.context_length;
+        ensure!(tokens <= context, "{tokens} tokens do not fit the model's context of {context}; ask for fewer");
+        Ok(())
+    }
+}
+
+/// The folder, and the ONNX file if `path` names one. Links are not resolved: in the Hugging Face cache they lead
+/// away from the folder.
+fn locate(path: &Path) -> Result<(PathBuf, Option<PathBuf>)> {
+    let shown = path.display();
+    ensure!(path.exists(), "{shown} does not exist; give an onnxruntime-genai model folder or the .onnx file in it");
+    let path = std::path::absolute(path)?;
+    if path.is_dir() {
+        return Ok((path, None));
+    }
+    let folder = path.parent().context("a file has a folder")?.to_owned();
+    Ok((folder, (!path.ends_with(CONFIG_FILE)).then_some(path)))
+}
+
+fn read_config(folder: &Path) -> Result<Config> {
+    let path = folder.join(CONFIG_FILE);
+    let shown = path.display();
+    ensure!(path.exists(), "{shown} is missing; export the model with onnxruntime-genai's model builder");
+    Config::parse(&files::read_text(&path)?).with_context(|| format!("{shown} is not valid"))
+}

@@ -1,0 +1,163 @@
+//! What a decoder takes and gives. The graph is trusted wherever it says something, and the configuration elsewhere.
+
+use anyhow::{Context, Result, bail, ensure};
+use nibble_graph::{Attribute, DataType, Graph, Value, ValueId};
+
+use super::Config;
+
+#[derive(Clone, Debug)]
+pub struct Port {
+    pub name: String,
+    pub dtype: DataType,
+}
+
+/// A tensor that one step hands to the next.
+#[derive(Clone, Debug)]
+pub struct State {
+    pub past: Port,
+    pub present: String,
+    kind: StateKind,
+}
+
+#[derive(Clone, Debug)]
+enum StateKind {
+    /// Keys or values. Attention reads the last `window` rows, and an `evicting` cache holds no others.
+    Cache { heads: usize, head_size: usize, window: Option<usize>, evicting: bool },
+    /// A recurrence's state, with its dimensions after the batch.
+    Recurrent(Vec<usize>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Signature {
+    pub ids: Port,
+    pub mask: Option<Port>,
+    /// With the dimensions ahead of `[batch, tokens]`: multimodal rotary takes three planes of positions.
+    pub positions: Option<(Port, Vec<usize>)>,
+    pub logits: Port,
+    pub logits_width: usize,
+    /// Whether there are logits for the last token only.
+    pub pruned: bool,
+    pub states: Vec<State>,
+    /// Whether the graph branches, as LongRoPE does when it picks its tables by the mask's width.
+    pub branches: bool,
+}
+
+impl Signature {
+    pub fn read(graph: &Graph<'_>, config: &Config) -> Result<Self> {
+        let decoder = &config.decoder;
+        let output = |name: &str| {
+            let found = graph.outputs.iter().map(|&id| &graph[id]).find(|value| value.name == name);
+            found.with_context(|| format!("the graph has no output {name}"))
+        };
+        let (mut ids, mut mask, mut positions, mut states) = (None, None, None, Vec::new());
+        for &id in &graph.inputs {
+            let value = &graph[id];
+            if value.name == decoder.name("input_ids") {
+                ids = Some(integer_port(value)?);
+            } else if value.name == decoder.name("attention_mask") {
+                mask = Some(integer_port(value)?);
+            } else if value.name == decoder.name("position_ids") {
+                let planes = if rank(value) == 3 { vec![dimension(value, 0).unwrap_or(3)] } else { Vec::new() };
+                positions = Some((integer_port(value)?, planes));
+            } else if let Some((kind, present)) = decoder.state(&value.name) {
+                output(&present)?;
+                let kind = if matches!(kind, "key" | "value") { cache(graph, id, config) } else { recurrent(value)? };
+                states.push(State { past: port(value), present, kind });
+            } else {
+                bail!("the graph's input {} is none of token ids, mask, positions and past state", value.name);
+            }
+        }
+
+        let logits = output(decoder.name("logits"))?;
+        let is_float = logits.dtype.is_half() || logits.dtype == DataType::F32;
+        ensure!(is_float, "the logits are {}, not float16, bfloat16 or float32", logits.dtype);
+        Ok(Self {
+            ids: ids.with_context(|| format!("the graph has no input {}", decoder.name("input_ids")))?,
+            mask,
+            positions,
+            logits: port(logits),
+            logits_width: dimension(logits, 2).unwrap_or(config.vocab_size),
+            pruned: dimension(logits, 1) == Some(1),
+            states,
+            branches: graph.nodes.iter().any(|node| node.is("", "If")),
+        })
+    }
+
+    /// Whether the model computes in bfloat16. Its logits do not tell: they are often float32.
+    pub fn is_bf16(&self) -> bool {
+        let mut ports = self.states.iter().map(|state| &state.past).chain([&self.logits]);
+        ports.any(|port| port.dtype == DataType::BF16)
+    }
+
+    /// The bytes of all state with room for `capacity` tokens a sequence.
+    pub fn state_bytes(&self, batch: usize, capacity: usize) -> usize {
+        self.states.iter().map(|state| state.bytes(batch, capacity)).sum()
+    }
+
+    /// The bytes of state that a decode step reads when each sequence has `length` tokens.
+    pub fn state_bytes_read(&self, batch: usize, length: usize) -> usize {
+        let read = |state: &State| match state.kind {
+            StateKind::Cache { heads, head_size, window, .. } => {
+                state.past.dtype.bytes(batch * heads * length.min(window.unwrap_or(length)) * head_size)
+            }
+            StateKind::Recurrent(_) => state.bytes(batch, length),
+        };
+        self.states.iter().map(read).sum()
+    }
+}
+
+impl State {
+    pub fn shape(&self, batch: usize, capacity: usize) -> Vec<usize> {
+        match self.kind {
+            StateKind::Cache { heads, head_size, window, evicting } => {
+                vec![batch, heads, window.filter(|_| evicting).unwrap_or(capacity), head_size]
+            }
+            StateKind::Recurrent(ref dimensions) => [&[batch], &dimensions[..]].concat(),
+        }
+    }
+
+    pub fn is_recurrent(&self) -> bool {
+        matches!(self.kind, StateKind::Recurrent(_))
+    }
+
+    fn bytes(&self, batch: usize, capacity: usize) -> usize {
+        self.past.dtype.bytes(self.shape(batch, capacity).iter().product())
+    }
+}
+
+fn cache(graph: &Graph<'_>, id: ValueId, config: &Config) -> StateKind {
+    let attention = graph.nodes.iter().find(|node| node.inputs.contains(&Some(id)));
+    let positive = |name| match attention?.attributes.get(name)? {
+        Attribute::Int(number @ 1..) => Some(*number as usize),
+        _ => None,
+    };
+    StateKind::Cache {
+        heads: dimension(&graph[id], 1).unwrap_or(config.decoder.num_key_value_heads),
+        head_size: dimension(&graph[id], 3).unwrap_or(config.decoder.head_size),
+        window: positive("local_window_size"),
+        evicting: positive("sliding_window_cache").is_some(),
+    }
+}
+
+fn recurrent(value: &Value<'_>) -> Result<StateKind> {
+    let dimensions: Option<Vec<usize>> = value.shape.as_ref().and_then(|shape| shape.iter().skip(1).copied().collect());
+    Ok(StateKind::Recurrent(dimensions.with_context(|| format!("the graph leaves the size of {} open", value.name))?))
+}
+
+fn port(value: &Value<'_>) -> Port {
+    Port { name: value.name.clone(), dtype: value.dtype }
+}
+
+fn integer_port(value: &Value<'_>) -> Result<Port> {
+    let (name, dtype) = (&value.name, value.dtype);
+    ensure!(matches!(dtype, DataType::I32 | DataType::I64), "the input {name} is {dtype}, not int32 or int64");
+    Ok(port(value))
+}
+
+fn rank(value: &Value<'_>) -> usize {
+    value.shape.as_ref().map_or(0, Vec::len)
+}
+
+fn dimension(value: &Value<'_>, axis: usize) -> Option<usize> {
+    *value.shape.as_ref()?.get(axis)?
+}

@@ -1,0 +1,45 @@
+//! ONNX Runtime, the plugin and sessions. All unsafe calls into either library are below this module.
+
+mod library;
+mod log;
+mod plugin;
+mod session;
+mod stats;
+mod tensor;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow};
+use ort::environment::Environment;
+use ort::logging::LogLevel;
+pub use plugin::Plugin;
+pub use session::{Binding, Session};
+pub use stats::Stats;
+pub use tensor::{Location, Tensor};
+
+pub struct Runtime {
+    environment: Environment,
+}
+
+impl Runtime {
+    /// Loads ONNX Runtime, from `path` if given. Once in a process.
+    pub fn load(path: Option<&Path>) -> Result<Self> {
+        let library = library::find(path)?;
+        library::check_version(&library)?;
+        let builder = ort::init_from(&library).map_err(|error| anyhow!("{error}"))?;
+        let environment =
+            builder.with_name("nibble").with_telemetry(false).with_logger(Arc::new(log::record)).build()?;
+        environment.set_log_level(LogLevel::Warning);
+        Ok(Self { environment })
+    }
+}
+
+/// Calls a function of ONNX Runtime's C API that returns a status, for what the `ort` crate does not wrap or cannot
+/// do with a plugin's memory. Unsafe, on that function's conditions.
+macro_rules! call {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        ort::Error::result_from_status((ort::api().$function)($($argument),*))
+    };
+}
+use call;

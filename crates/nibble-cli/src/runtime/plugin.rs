@@ -1,0 +1,90 @@
+//! A registered plugin library and its exported functions.
+
+use std::ffi::{c_char, c_int};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use ort::device::Device;
+use ort::environment::Environment;
+
+use super::{Runtime, Stats, library, log};
+
+const FILE_NAME: &str = "libnibble_ep.so";
+
+/// Fills a buffer as `snprintf` does.
+type TextFunction = unsafe extern "C" fn(*mut c_char, usize) -> usize;
+
+#[derive(Clone)]
+pub struct Plugin {
+    pub path: PathBuf,
+    environment: Environment,
+    /// Among the environment's devices. Two builds offer devices of one name, so only the order tells them apart.
+    device_index: usize,
+    stats_json: TextFunction,
+    read_speed: unsafe extern "C" fn(c_int) -> f64,
+}
+
+impl Plugin {
+    /// Registers the library at `path`, or the one beside this program, and picks one of the devices that it offers.
+    pub fn register(runtime: &Runtime, path: Option<&Path>, device: usize) -> Result<Self> {
+        let path = Self::resolve(path)?;
+        let library = library::open(&path)?;
+        let foreign = |_| anyhow!("{} is not Nibble's plugin; give --plugin the path of {FILE_NAME}", path.display());
+        // SAFETY: the plugin exports these names with these signatures, and it is never unloaded.
+        let (stats_json, last_error, read_speed) = unsafe {
+            (
+                *library.get::<TextFunction>(b"nibble_stats_json").map_err(foreign)?,
+                *library.get::<TextFunction>(b"nibble_last_error").map_err(foreign)?,
+                *library.get(b"nibble_read_speed").map_err(foreign)?,
+            )
+        };
+
+        let environment = runtime.environment.clone();
+        let first = environment.devices().count();
+        environment.register_ep_library(format!("nibble{first}"), &path).map_err(log::explain)?;
+        let offered = environment.devices().count() - first;
+        ensure!(offered > 0, "Nibble has no device to run on: {}", read_text(last_error));
+        ensure!(device < offered, "there is no device {device}: Nibble found {offered}, numbered from 0");
+        Ok(Self { path, environment, device_index: first + device, stats_json, read_speed })
+    }
+
+    /// The library's real path.
+    pub fn resolve(path: Option<&Path>) -> Result<PathBuf> {
+        let path = match path {
+            Some(path) if path.is_dir() => path.join(FILE_NAME),
+            Some(path) => path.to_owned(),
+            None => std::env::current_exe()?.with_file_name(FILE_NAME),
+        };
+        let missing = "build it with `cargo build --release`, or name it with --plugin";
+        path.canonicalize().map_err(|_| anyhow!("the plugin {} is missing; {missing}", path.display()))
+    }
+
+    pub(super) fn device(&self) -> Device<'_> {
+        self.environment.devices().nth(self.device_index).expect("no library is ever unregistered")
+    }
+
+    /// The bytes a second that the device reads, measured now.
+    pub fn read_speed(&self) -> Result<f64> {
+        // SAFETY: the function takes any ordinal.
+        let speed = unsafe { (self.read_speed)(self.device().memory_info(false).device_id()) };
+        ensure!(speed > 0.0, "cannot measure the device's read speed, which needs 2 GiB of free memory");
+        Ok(speed)
+    }
+
+    /// The statistics of this library's live sessions, oldest first.
+    pub(super) fn stats(&self) -> Result<Vec<Stats>> {
+        serde_json::from_str(&read_text(self.stats_json)).context("cannot read the plugin's statistics")
+    }
+}
+
+fn read_text(function: TextFunction) -> String {
+    let mut buffer = vec![0u8; 4096];
+    loop {
+        // SAFETY: the function writes at most the given number of bytes.
+        let length = unsafe { function(buffer.as_mut_ptr().cast(), buffer.len()) };
+        if length < buffer.len() {
+            return String::from_utf8_lossy(&buffer[..length]).into_owned();
+        }
+        buffer.resize(length + 1, 0);
+    }
+}

@@ -1,0 +1,204 @@
+//! A model loaded on one provider, and the two ways to run it.
+
+use std::collections::HashMap;
+use std::ffi::{CString, c_char};
+use std::ptr::{self, NonNull};
+
+use anyhow::{Context, Result, anyhow};
+use ort::AsPointer;
+use ort::memory::{AllocationDevice, Allocator, AllocatorType, MemoryInfo, MemoryType};
+use ort::session::IoBinding;
+use ort::session::builder::{GraphOptimizationLevel, SessionBuilder};
+use ort::value::DynTensor;
+
+use super::{Location, Plugin, Runtime, Stats, Tensor, call, log, tensor};
+use crate::args::Setting;
+use crate::model::Model;
+
+pub struct Session<'m> {
+    pub model: &'m Model,
+    pub host: Location,
+    /// For the cache.
+    pub device: Location,
+    /// For token ids, mask and logits.
+    pub exchange: Location,
+    /// The plugin, and its number for this session.
+    plugin: Option<(Plugin, u64)>,
+    inner: ort::session::Session,
+}
+
+impl<'m> Session<'m> {
+    /// On Nibble alone: a node that it declines is an error.
+    pub fn nibble(runtime: &Runtime, plugin: &Plugin, model: &'m Model, options: &[Setting]) -> Result<Self> {
+        let device = plugin.device();
+        // The `ort` crate drops options whose keys lack the provider's name.
+        let provider = device.ep()?;
+        let options: Vec<_> = options.iter().map(|o| (format!("{provider}.{}", o.key), o.value.clone())).collect();
+        let builder = builder(runtime)?.with_disable_cpu_fallback().map_err(log::explain)?;
+        let builder = builder.with_devices([plugin.device()], Some(&options)).map_err(log::explain)?;
+        let mut session = Self::load(runtime, builder, model, Some(device.memory_info(false))).map_err(|error| {
+            if !format!("{error:#}").contains("fallback to CPU EP has been explicitly disabled") {
+                return error;
+            }
+            let path = model.file.path().display();
+            anyhow!("Nibble cannot run every node of {path}; `nibble inspect` lists the nodes and the reasons")
+        })?;
+        session.exchange = session.device.clone();
+        let newest = plugin.stats()?.pop().context("the plugin did not take the model")?;
+        session.plugin = Some((plugin.clone(), newest.session));
+        Ok(session)
+    }
+
+    /// On ONNX Runtime's CPU provider. `options` are session configuration entries.
+    pub fn cpu(runtime: &Runtime, model: &'m Model, options: &[Setting]) -> Result<Self> {
+        // Higher levels may round activations to int8, and spinning threads would starve the emulator.
+        let builder =
+            builder(runtime)?.with_optimization_level(GraphOptimizationLevel::Level1).map_err(log::explain)?;
+        let builder = builder.with_intra_op_spinning(false).map_err(log::explain)?;
+        Self::load(runtime, configure(builder, options)?, model, None)
+    }
+
+    /// On ONNX Runtime's CUDA provider. An option whose key holds a dot is a session configuration entry.
+    pub fn cuda(runtime: &Runtime, plugin: &Plugin, model: &'m Model, options: &[Setting]) -> Result<Self> {
+        let ordinal = plugin.device().memory_info(false).device_id();
+        let (entries, mut options): (Vec<_>, Vec<_>) = options.iter().cloned().partition(|o| o.key.contains('.'));
+        options.push(Setting { key: "device_id".into(), value: ordinal.to_string() });
+        // That provider leaves shape arithmetic to the CPU, and warns about it.
+        let builder = builder(runtime)?.with_log_level(ort::logging::LogLevel::Error).map_err(log::explain)?;
+        let mut builder = configure(builder, &entries)?;
+        append_cuda(&mut builder, &options).context(
+            "cannot start ONNX Runtime's CUDA provider, which needs --ort to name the library of onnxruntime-gpu, \
+             and CUDA and cuDNN on LD_LIBRARY_PATH",
+        )?;
+        let memory = MemoryInfo::new(AllocationDevice::CUDA, ordinal, AllocatorType::Device, MemoryType::Default)?;
+        Self::load(runtime, builder, model, Some(memory))
+    }
+
+    fn load(runtime: &Runtime, mut builder: SessionBuilder, model: &'m Model, gpu: Option<MemoryInfo>) -> Result<Self> {
+        let path = model.file.path();
+        let inner = builder.commit_from_file(path).map_err(log::explain);
+        let inner = inner.with_context(|| format!("cannot load {}", path.display()))?;
+        let host = Location::new(&runtime.environment, Allocator::default());
+        let device = match gpu {
+            Some(memory) => Location::new(&runtime.environment, Allocator::new(&inner, memory)?),
+            None => host.clone(),
+        };
+        Ok(Self { model, exchange: host.clone(), host, device, plugin: None, inner })
+    }
+
+    pub fn is_nibble(&self) -> bool {
+        self.plugin.is_some()
+    }
+
+    pub fn stats(&self) -> Result<Stats> {
+        let (plugin, id) = self.plugin.as_ref().context("only Nibble keeps statistics")?;
+        plugin.stats()?.into_iter().find(|stats| stats.session == *id).context("the session has no statistics")
+    }
+
+    pub fn binding(&self) -> Result<Binding<'_>> {
+        Ok(Binding { inner: self.inner.create_binding()?, session: &self.inner, held: HashMap::new() })
+    }
+
+    /// A plain `Run`: ONNX Runtime allocates the outputs, on the host.
+    pub fn run(&self, inputs: &[(&str, &Tensor)], outputs: &[&str]) -> Result<Vec<Tensor>> {
+        let input_names = CStrings::new(inputs.iter().map(|input| input.0))?;
+        let output_names = CStrings::new(outputs.iter().copied())?;
+        let values: Vec<_> = inputs.iter().map(|input| input.1.ptr()).collect();
+        let mut results = vec![ptr::null_mut(); outputs.len()];
+        // SAFETY: each array has the stated length and outlives the call.
+        unsafe {
+            call!(Run(
+                self.inner.ptr().cast_mut(),
+                ptr::null(),
+                input_names.pointers.as_ptr(),
+                values.as_ptr(),
+                values.len(),
+                output_names.pointers.as_ptr(),
+                results.len(),
+                results.as_mut_ptr(),
+            ))
+        }
+        .map_err(log::explain)?;
+        let adopt = |result| {
+            // SAFETY: the value is ours to release, and a model's signature holds only tensors.
+            let value = unsafe { DynTensor::from_ptr(NonNull::new(result).context("an output is missing")?, None) };
+            let shape: Vec<usize> = value.shape().iter().map(|&size| size as usize).collect();
+            let dtype = tensor::data_type(value.dtype().tensor_type().context("an output is not a tensor")?)?;
+            Ok(self.host.adopt(value, dtype, &shape))
+        };
+        results.into_iter().map(adopt).collect()
+    }
+}
+
+/// Tensors bound to a session's inputs and outputs.
+pub struct Binding<'s> {
+    inner: IoBinding,
+    session: &'s ort::session::Session,
+    held: HashMap<String, Tensor>,
+}
+
+impl Binding<'_> {
+    /// ONNX Runtime copies a host tensor to a GPU now, and not again at each run.
+    pub fn input(&mut self, name: &str, tensor: &Tensor) -> Result<()> {
+        // SAFETY: the binding holds the tensor for as long as it is bound.
+        unsafe { call!(BindInput(self.inner.ptr_mut(), CString::new(name)?.as_ptr(), tensor.ptr())) }?;
+        self.held.insert(name.into(), tensor.clone());
+        Ok(())
+    }
+
+    pub fn output(&mut self, name: &str, tensor: &Tensor) -> Result<()> {
+        // SAFETY: the binding holds the tensor for as long as it is bound.
+        unsafe { call!(BindOutput(self.inner.ptr_mut(), CString::new(name)?.as_ptr(), tensor.ptr())) }?;
+        self.held.insert(name.into(), tensor.clone());
+        Ok(())
+    }
+
+    /// Waits for the copies that binding host tensors started.
+    pub fn synchronize_inputs(&self) -> Result<()> {
+        Ok(self.inner.synchronize_inputs()?)
+    }
+
+    /// Returns when the outputs are complete.
+    pub fn run(&self) -> Result<()> {
+        // SAFETY: the binding belongs to this session, and its tensors are alive.
+        unsafe { call!(RunWithBinding(self.session.ptr().cast_mut(), ptr::null(), self.inner.ptr())) }
+            .map_err(log::explain)
+    }
+}
+
+fn builder(runtime: &Runtime) -> Result<SessionBuilder> {
+    Ok(ort::session::Session::builder(&runtime.environment)?)
+}
+
+fn configure(builder: SessionBuilder, entries: &[Setting]) -> Result<SessionBuilder> {
+    let add = |builder: SessionBuilder, entry: &Setting| builder.with_config_entry(&entry.key, &entry.value);
+    entries.iter().try_fold(builder, add).map_err(log::explain)
+}
+
+fn append_cuda(builder: &mut SessionBuilder, options: &[Setting]) -> Result<()> {
+    let keys = CStrings::new(options.iter().map(|option| option.key.as_str()))?;
+    let values = CStrings::new(options.iter().map(|option| option.value.as_str()))?;
+    let mut cuda = ptr::null_mut();
+    // SAFETY: both arrays have the stated length, and the options are released once, after their last use.
+    unsafe {
+        call!(CreateCUDAProviderOptions(&mut cuda)).map_err(log::explain)?;
+        let (keys, values) = (keys.pointers.as_ptr(), values.pointers.as_ptr());
+        let result = call!(UpdateCUDAProviderOptions(cuda, keys, values, options.len()))
+            .and_then(|()| call!(SessionOptionsAppendExecutionProvider_CUDA_V2(builder.ptr_mut(), cuda)));
+        (ort::api().ReleaseCUDAProviderOptions)(cuda);
+        result.map_err(log::explain)
+    }
+}
+
+/// An array of C strings.
+struct CStrings {
+    pointers: Vec<*const c_char>,
+    _strings: Vec<CString>,
+}
+
+impl CStrings {
+    fn new<'a>(texts: impl Iterator<Item = &'a str>) -> Result<Self> {
+        let strings = texts.map(CString::new).collect::<Result<Vec<_>, _>>()?;
+        Ok(Self { pointers: strings.iter().map(|string| string.as_ptr()).collect(), _strings: strings })
+    }
+}

@@ -1,0 +1,63 @@
+//! From a prompt to token ids, and from logits back to text.
+
+mod chat;
+mod sampling;
+
+use std::str::FromStr;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use chat::ChatTemplate;
+pub use sampling::{Sampler, Sampling};
+
+use crate::model::{Model, files};
+
+const TOKENIZER_FILE: &str = "tokenizer.json";
+
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    /// `None` for a base model, and when the prompt is to be taken as it is.
+    template: Option<ChatTemplate>,
+}
+
+impl Tokenizer {
+    pub fn exists_for(model: &Model) -> bool {
+        model.folder.join(TOKENIZER_FILE).symlink_metadata().is_ok()
+    }
+
+    /// With `raw`, prompts skip the chat template.
+    pub fn open(model: &Model, raw: bool) -> Result<Self> {
+        let path = model.folder.join(TOKENIZER_FILE);
+        let shown = path.display();
+        let cure = "copy it from the model's Hugging Face repository";
+        ensure!(path.exists(), "{shown} is missing, and a text prompt needs it; {cure}");
+        let mut inner = tokenizers::Tokenizer::from_str(&files::read_text(&path)?)
+            .map_err(|error| anyhow!("{shown} is not valid ({error}); {cure}"))?;
+        // Some files keep the padding and truncation that they were trained with.
+        inner.with_padding(None).with_truncation(None).map_err(anyhow::Error::from_boxed)?;
+        Ok(Self { inner, template: if raw { None } else { ChatTemplate::open(&model.folder)? } })
+    }
+
+    pub fn encode(&self, system: Option<&str>, prompt: &str) -> Result<Vec<u32>> {
+        let encoding = match &self.template {
+            // A template writes the special tokens itself.
+            Some(template) => self.inner.encode(template.render(system, prompt)?, false),
+            None => {
+                ensure!(system.is_none(), "the model has no chat template, so --system has no place in its prompt");
+                self.inner.encode(prompt, true)
+            }
+        };
+        let ids = encoding.map_err(anyhow::Error::from_boxed).context("cannot tokenize the prompt")?.get_ids().to_vec();
+        ensure!(!ids.is_empty(), "the prompt is empty");
+        Ok(ids)
+    }
+
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        self.inner.decode(ids, true).map_err(anyhow::Error::from_boxed)
+    }
+
+    /// A function that takes a token at a time, and returns text whenever its characters are complete.
+    pub fn stream(&self) -> impl FnMut(u32) -> Result<Option<String>> {
+        let mut stream = self.inner.decode_stream(true);
+        move |token| stream.step(token).map_err(anyhow::Error::from_boxed)
+    }
+}

@@ -1,0 +1,119 @@
+//! Picks the next token.
+
+use anyhow::{Result, ensure};
+
+use crate::logits::argmax;
+
+#[derive(Clone, Copy, Debug, clap::Args)]
+pub struct Sampling {
+    /// Sample at this temperature; 0 takes the likeliest token
+    #[arg(long, value_name = "T", default_value_t = 0.0)]
+    temperature: f32,
+    /// Sample among the K likeliest tokens [default: all]
+    #[arg(long, value_name = "K", requires = "temperature", value_parser = crate::args::count)]
+    top_k: Option<usize>,
+    /// Sample among the likeliest tokens that together have this probability
+    #[arg(long, value_name = "P", requires = "temperature", default_value_t = 1.0)]
+    top_p: f64,
+    /// The same seed gives the same text
+    #[arg(long, value_name = "N", requires = "temperature", default_value_t = 0)]
+    seed: u64,
+}
+
+pub struct Sampler {
+    settings: Sampling,
+    random: fastrand::Rng,
+}
+
+impl Sampler {
+    pub fn new(settings: Sampling) -> Result<Self> {
+        let Sampling { temperature, top_p, .. } = settings;
+        ensure!(temperature >= 0.0 && temperature.is_finite(), "--temperature is {temperature}; it must be 0 or more");
+        ensure!(top_p > 0.0 && top_p <= 1.0, "--top-p is {top_p}; it must be above 0 and at most 1");
+        Ok(Self { settings, random: fastrand::Rng::with_seed(settings.seed) })
+    }
+
+    /// `logits` must be finite.
+    pub fn pick(&mut self, logits: &[f32]) -> u32 {
+        let Sampling { temperature, top_k, top_p, .. } = self.settings;
+        let best = argmax(logits);
+        if temperature == 0.0 {
+            return best;
+        }
+        let weight = |logit: &f32| f64::from(((logit - logits[best as usize]) / temperature).exp());
+        let mut candidates: Vec<(u32, f64)> = (0..).zip(logits.iter().map(weight)).collect();
+        let likelier = |a: &(u32, f64), b: &(u32, f64)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
+        let total = |candidates: &[(u32, f64)]| candidates.iter().map(|candidate| candidate.1).sum::<f64>();
+
+        if let Some(k) = top_k.filter(|&k| k < candidates.len()) {
+            candidates.select_nth_unstable_by(k, likelier);
+            candidates.truncate(k);
+            candidates.sort_unstable_by(likelier);
+        }
+        if top_p < 1.0 {
+            // Tokens under this weight cannot together outweigh the tail, so they need no sorting.
+            let all = total(&candidates);
+            let negligible = ((1.0 - top_p) * all / candidates.len() as f64).min(1.0);
+            candidates.retain(|candidate| candidate.1 >= negligible);
+            candidates.sort_unstable_by(likelier);
+            candidates.truncate(reaching(&candidates, top_p * all) + 1);
+        }
+        candidates[reaching(&candidates, self.random.f64() * total(&candidates))].0
+    }
+}
+
+/// The index of the candidate with which the weights add up to `target`.
+fn reaching(candidates: &[(u32, f64)], target: f64) -> usize {
+    let mut sum = 0.0;
+    let reached = |candidate: &(u32, f64)| {
+        sum += candidate.1;
+        sum >= target && sum > 0.0
+    };
+    candidates.iter().position(reached).unwrap_or(candidates.len() - 1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PLAIN: Sampling = Sampling { temperature: 1.0, top_k: None, top_p: 1.0, seed: 0 };
+
+    fn draws(settings: Sampling) -> Vec<u32> {
+        let mut sampler = Sampler::new(settings).unwrap();
+        (0..20_000).map(|_| sampler.pick(&[0.2f32, 0.1, 0.4, 0.3].map(|p| p.ln() + 50.0))).collect()
+    }
+
+    #[track_caller]
+    fn assert_odds(settings: Sampling, odds: [f64; 4]) {
+        let draws = draws(settings);
+        for (token, weight) in (0..).zip(odds) {
+            let share = draws.iter().filter(|&&draw| draw == token).count() as f64 / draws.len() as f64;
+            let tolerance = if weight == 0.0 { 0.0 } else { 0.015 };
+            assert!((share - weight / odds.iter().sum::<f64>()).abs() <= tolerance, "token {token}: {share}");
+        }
+    }
+
+    #[test]
+    fn draws_follow_the_distribution() {
+        assert_odds(PLAIN, [2.0, 1.0, 4.0, 3.0]);
+        assert_odds(Sampling { temperature: 0.5, ..PLAIN }, [4.0, 1.0, 16.0, 9.0]);
+        assert_odds(Sampling { temperature: 0.0, ..PLAIN }, [0.0, 0.0, 1.0, 0.0]);
+        assert_odds(Sampling { top_k: Some(2), ..PLAIN }, [0.0, 0.0, 4.0, 3.0]);
+        assert_odds(Sampling { top_k: Some(9), ..PLAIN }, [2.0, 1.0, 4.0, 3.0]);
+        assert_odds(Sampling { top_p: 0.75, ..PLAIN }, [2.0, 0.0, 4.0, 3.0]);
+        assert_odds(Sampling { top_p: 1e-9, ..PLAIN }, [0.0, 0.0, 1.0, 0.0]);
+        assert_odds(Sampling { top_k: Some(3), top_p: 0.75, ..PLAIN }, [0.0, 0.0, 4.0, 3.0]);
+    }
+
+    #[test]
+    fn the_seed_decides() {
+        assert_eq!(draws(PLAIN), draws(PLAIN));
+        assert_ne!(draws(PLAIN), draws(Sampling { seed: 1, ..PLAIN }));
+    }
+
+    #[test]
+    fn bad_settings_are_refused() {
+        assert!(Sampler::new(Sampling { temperature: f32::NAN, ..PLAIN }).is_err());
+        assert!(Sampler::new(Sampling { top_p: 0.0, ..PLAIN }).is_err());
+    }
+}

@@ -1,0 +1,86 @@
+//! ONNX files: reading them into a [`Graph`], and writing the fp32 twin that serves as a reference.
+
+mod data;
+mod proto;
+mod read;
+mod twin;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use memmap2::Mmap;
+use prost::Message;
+use prost::bytes::Bytes;
+
+use crate::Graph;
+
+/// A model file with its external data, all mapped into memory.
+pub struct OnnxFile {
+    path: PathBuf,
+    model: proto::Model,
+    /// By the location that tensors name.
+    data_files: BTreeMap<String, Bytes>,
+}
+
+impl OnnxFile {
+    /// Opens a model and checks that its external data is whole. No weight is read.
+    pub fn open(path: &Path) -> Result<Self> {
+        let shown = path.display();
+        let bytes = map(path)?;
+        let mut model = match proto::Model::decode(bytes) {
+            // The opsets follow the graph, so their absence reveals a file that was cut at a field's end.
+            Ok(model) if model.graph.is_some() && !model.opset_import.is_empty() => model,
+            _ => bail!("{shown} is truncated or is not an ONNX model; {CURE}"),
+        };
+
+        let mut needed = BTreeMap::<String, usize>::new();
+        model.for_each_tensor(&mut |tensor| {
+            if let Some(place) = data::ExternalPlace::of(tensor).with_context(|| format!("{shown} is damaged"))? {
+                let end = needed.entry(place.location).or_default();
+                *end = place.range.end.max(*end);
+            }
+            Ok(())
+        })?;
+
+        let mut data_files = BTreeMap::new();
+        for (location, end) in needed {
+            let data_path = path.with_file_name(&location);
+            let bytes = map(&data_path)?;
+            let (shown, size) = (data_path.display(), bytes.len());
+            ensure!(size >= end, "{shown} is truncated: it has {size} bytes and the model needs {end}; {CURE}");
+            data_files.insert(location, bytes);
+        }
+        Ok(Self { path: path.to_owned(), model, data_files })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The main graph, with `Constant` nodes as constants. Values that the file leaves untyped get the type that
+    /// their operator usually gives, and no shape. A subgraph's inputs end with the outer values that it uses.
+    pub fn graph(&self) -> Result<Graph<'_>> {
+        let graph = self.model.graph.as_ref().expect("checked when the file was opened");
+        read::graph(self, graph, None).with_context(|| format!("{} is damaged", self.path.display()))
+    }
+}
+
+const CURE: &str = "download or export the model again";
+
+fn map(path: &Path) -> Result<Bytes> {
+    let shown = path.display();
+    ensure!(path.exists(), "{shown} is missing; {CURE}");
+    let file = File::open(path).with_context(|| format!("cannot open {shown}"))?;
+    // SAFETY: the mapping is read-only, and a model's files are not rewritten while it is in use.
+    let bytes = Bytes::from_owner(unsafe { Mmap::map(&file) }.with_context(|| format!("cannot read {shown}"))?);
+    ensure!(
+        !bytes.starts_with(b"version https://git-lfs"),
+        "{shown} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder"
+    );
+    Ok(bytes)
+}
+
+#[cfg(test)]
+mod tests;
