@@ -20,6 +20,7 @@ from nibble_models.decoder import write_decoder  # noqa: E402
 from nibble_models.exports import write_export  # noqa: E402
 from nibble_models.seeded import SeededWeights  # noqa: E402
 from nibble_models.weights import Format  # noqa: E402
+from support.models import DECODERS, TINY  # noqa: E402
 from support.provider import Provider  # noqa: E402
 
 
@@ -128,3 +129,16 @@ def seeded(tmp_path_factory):
         return path
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny(seeded):
+    """The folder of a two-layer Llama."""
+    return seeded(TINY)
+
+
+@pytest.fixture(scope="session", params=DECODERS)
+def decoder(request, seeded):
+    """The folder of each of the small decoders in turn."""
+    shape, form = DECODERS[request.param]
+    return seeded(shape, **form)

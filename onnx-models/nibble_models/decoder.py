@@ -94,7 +94,7 @@ class _Decoder:
             return node("Gather", scope, node("Transpose", scope, head[0], perm=[1, 0]), "input_ids")
         padded = s.hidden + -s.hidden % block
         table = node("Reshape", scope, head[0], self.graph.integers([s.vocab, padded // 2]))
-        layout = {"bits": 4, "block_size": block, "gather_axis": 0, "quantize_axis": 1}
+        layout: dict[str, Any] = {"bits": 4, "block_size": block, "gather_axis": 0, "quantize_axis": 1}
         rows = node("GatherBlockQuantized", scope, table, "input_ids", *head[1:], domain=MS, **layout)
         if padded == s.hidden:
             return rows

@@ -8,7 +8,7 @@ from .weights import Array, Format, Int4
 def pack_nibbles(values: Array) -> Array:
     """Packs the last axis two to a byte, low nibble first. An odd row ends in a spare nibble."""
     values = np.pad(values.astype(np.uint8), [(0, 0)] * (values.ndim - 1) + [(0, values.shape[-1] % 2)])
-    return values[..., 0::2] | values[..., 1::2] << 4
+    return np.asarray(values[..., 0::2] | values[..., 1::2] << 4)
 
 
 def quantise(matrix: Array, form: Format) -> Int4:

@@ -78,7 +78,7 @@ class Case:
         self.verify(outputs)
         return outputs
 
-    def check(self, provider: Provider, **options: object) -> NibbleSession:
+    def check(self, provider: Provider, **options: Any) -> NibbleSession:
         session = provider.open(self.model(), **options)
         self.check_on(session)
         return session

@@ -88,7 +88,7 @@ def matmul_nbits(
     if bias:
         constants["bias"] = normal(np.random.default_rng(n), dtype, n)
         y += constants["bias"].astype(np.float64)
-    sizes = {"K": weight.k, "N": n, "bits": weight.bits, "block_size": weight.block}
+    sizes: dict[str, Any] = {"K": weight.k, "N": n, "bits": weight.bits, "block_size": weight.block}
     inputs = slots("A B scales zero g_idx bias", constants, {"A": a})
     return _product_case([node("MatMulNBits", inputs, **sizes | attributes)], constants, {"A": a}, y, dtype)
 
@@ -115,6 +115,6 @@ def gemm(m: int, k: int, n: int, dtype: DType = FP16, *, c: tuple[int, ...] | No
 def gather_quantised(ids: Array, table: Quantised) -> Case:
     constants = table.constants()
     constants["B"] = constants["B"].reshape(len(table.codes), -1)
-    layout = {"bits": table.bits, "block_size": table.block, "gather_axis": 0, "quantize_axis": 1}
+    layout: dict[str, Any] = {"bits": table.bits, "block_size": table.block, "gather_axis": 0, "quantize_axis": 1}
     gather = node("GatherBlockQuantized", slots("B ids scales zero", constants, {"ids": ids}), **layout)
     return Case([gather], constants, {"ids": ids}, {"Y": table.values(ids)}, table.scales.dtype)

@@ -29,6 +29,6 @@ def rotary_embedding(positions: Array, dtype: DType = FP16, *, interleaved: bool
     at = positions if positions.ndim == 2 else np.tile(positions + np.arange(3), (2, 1))
     heads = x.astype(np.float64).reshape(2, 3, 4, 80).transpose(0, 2, 1, 3)
     y = rotate(heads, at, constants, interleaved).transpose(0, 2, 1, 3).reshape(x.shape)
-    attributes = {"num_heads": 4, "rotary_embedding_dim": 32, "interleaved": int(interleaved)}
-    rotation = node("RotaryEmbedding", ["X", "positions", "cos", "sin"], **attributes)
+    inputs = ["X", "positions", "cos", "sin"]
+    rotation = node("RotaryEmbedding", inputs, num_heads=4, rotary_embedding_dim=32, interleaved=int(interleaved))
     return Case([rotation], constants, {"X": x, "positions": positions}, {"Y": y}, dtype)
