@@ -1,9 +1,16 @@
 //! Graphs, element types, fusion patterns and ONNX files. Knows no device.
 
+mod attributes;
 mod data_type;
+mod edit;
 mod graph;
 mod linear;
+#[cfg(feature = "onnx")]
+pub mod onnx;
+pub mod rewrite;
+pub mod schema;
 
+pub use attributes::Attributes;
 pub use data_type::DataType;
 pub use graph::{Attribute, Constant, Graph, Node, Value, ValueId};
 pub use linear::{Activation, Linear, LinearPart, Norm, WeightFormat};

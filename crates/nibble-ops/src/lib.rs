@@ -1,15 +1,32 @@
 //! Operators. Each validates its node at load and, for given input shapes, returns launches as data.
 
 mod call;
+mod dequantize;
+mod elementwise;
+mod gather;
+mod known;
+mod layer_norm;
+mod layout;
+mod matmul;
+mod matmul_nbits;
 mod op;
 mod planner;
+mod reduce;
+mod registry;
+mod rotary;
+mod slicing;
+mod strided;
 mod target;
 mod tensor;
+mod types;
+mod views;
 
 pub use call::{Arg, Call, Check};
 pub use op::Op;
 pub use planner::{NodePlan, Planner};
+pub use registry::{check, parse, prepare};
 pub use target::Target;
 pub use tensor::{Buffer, Place, Tensor};
+pub(crate) use types::c_type;
 
 pub struct WeightStore;

@@ -1,0 +1,42 @@
+//! Rules that turn nodes into constants.
+
+use super::site::Site;
+use crate::schema::{Branches, reshaped};
+use crate::{Attributes, INTERNAL_DOMAIN, Node};
+
+/// Folds Constant, and Identity and Reshape of a constant.
+pub(super) fn fold<'a>(site: &mut Site<'_, 'a>) -> Option<Vec<Node<'a>>> {
+    let node = Some(site.node()).filter(|node| node.domain.is_empty())?;
+    let attributes = Attributes::of(node);
+    let constant = match node.op_type.as_str() {
+        "Constant" => attributes.tensor("value").ok()??.clone(),
+        "Identity" => site.constant(node.input(0)?)?.clone(),
+        "Reshape" => {
+            let source = site.constant(node.input(0)?)?;
+            let allow_zero = attributes.switch("allowzero", false).ok()?;
+            source.view(reshaped(&source.shape, &site.integers(node, 1)?, allow_zero).ok()?, 0..source.bytes.len())
+        }
+        _ => return None,
+    };
+    // A graph output has to be written at every step, so it keeps a node.
+    let (name, output) = (node.name.clone(), node.output(0)?);
+    if !site.graph.outputs.contains(&output) {
+        site.graph.set_constant(output, constant);
+        return Some(Vec::new());
+    }
+    site.node_of("", "Constant")?;
+    let source = site.graph.add_constant(name.clone(), constant);
+    Some(vec![Node::new(name, "", "Identity", [source], [output])])
+}
+
+/// An `If` between constants becomes one `Choose(condition, then, else)` for each output.
+pub(super) fn hoist_branches<'a>(site: &mut Site<'_, 'a>) -> Option<Vec<Node<'a>>> {
+    let node = site.node_of("", "If")?.clone();
+    let (Branches(pairs), condition) = (Branches::read(site.graph, &node).ok()?, node.input(0)?);
+    let choices = pairs.into_iter().zip(&node.outputs).filter_map(|(pair, &output)| {
+        let name = site.graph[output?].name.clone();
+        let [then, otherwise] = pair.map(|constant| site.graph.add_constant(name.clone(), constant.clone()));
+        Some(Node::new(&node.name, INTERNAL_DOMAIN, "Choose", [condition, then, otherwise], output))
+    });
+    Some(choices.collect())
+}

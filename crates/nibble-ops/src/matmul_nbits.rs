@@ -1,0 +1,57 @@
+//! MatMulNBits in the forms that no `Linear` takes: fp32, float zero points, `g_idx`, or weights given at each step.
+
+use anyhow::{Context, Result};
+use nibble_device::KernelSpec;
+use nibble_graph::schema::MatMulNBits;
+use nibble_graph::{Graph, Node};
+
+use crate::strided::blocks;
+use crate::{Arg, Call, Op, Planner, c_type};
+
+const WARPS: usize = 4;
+
+pub(crate) fn parse(graph: &Graph<'_>, node: &Node<'_>) -> Result<Box<dyn Op>> {
+    let form = MatMulNBits::read(graph, node)?;
+    form.verify(graph, node)?;
+    Ok(Box::new(form))
+}
+
+impl Op for MatMulNBits {
+    fn plan(&self, planner: &mut Planner<'_>) -> Result<()> {
+        let input = planner.input(0)?;
+        let leading = input.shape.strip_suffix(&[self.k]);
+        let leading = leading.with_context(|| format!("A has shape {:?}, but K is {}", input.shape, self.k))?;
+        let tokens: usize = leading.iter().product();
+        let mut place_of = |slot: usize| {
+            let tensor = planner.optional(slot);
+            tensor.map_or(Ok(()), |tensor| self.verify_shape(slot, &tensor.shape))?;
+            planner.contiguous_place(tensor)
+        };
+        let (codes, scales) = (place_of(Self::WEIGHT)?, place_of(Self::SCALES)?);
+        let (zero_points, groups, bias) =
+            (place_of(Self::ZERO_POINTS)?, place_of(Self::GROUPS)?, place_of(Self::BIAS)?);
+        let (rows, stride) = planner.rows(input)?;
+        let output = planner.output(0, self.dtype, &[leading, &[self.n]].concat());
+
+        let tile = if tokens == 1 { 1 } else { 4 };
+        let kernel = KernelSpec::new("quantized/matmul_nbits.cu", "matmul_nbits_general")
+            .with("T", c_type(self.dtype))
+            .with("BITS", self.bits)
+            .with("TILE", tile)
+            .with("FLOAT_ZERO_POINTS", self.zero_points == Some(self.dtype))
+            .with("GROUPS", u8::from(groups.is_some()));
+        let grid = blocks(tokens.div_ceil(tile) * self.n.div_ceil(WARPS * tile), 1)?;
+        let call = Call::new(kernel, [grid, 1, 1], WARPS * 32)
+            .traffic(planner.input(Self::WEIGHT)?.bytes() + planner.input(Self::SCALES)?.bytes() + input.bytes())
+            .writes(output.address()?)
+            .reads(rows)
+            .arg(Arg::Pointer { place: codes, written: false, align: self.bits });
+        let call = [scales, zero_points, groups, bias].into_iter().fold(call, Call::reads).long(tokens).long(stride);
+        let call = [self.k, self.n, self.blocks(), self.block.ilog2() as usize].into_iter().fold(call, Call::int);
+        planner.launch(match groups {
+            Some(_) => call.check("g_idx holds {value}, but there are {limit} blocks"),
+            None => call,
+        });
+        Ok(())
+    }
+}

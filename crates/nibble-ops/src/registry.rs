@@ -1,0 +1,61 @@
+//! Which operators exist, and the way from a model's graph to one that they can run.
+
+use anyhow::{Result, bail, ensure};
+use nibble_graph::schema::{Branches, MatMulNBits, SkipNorm};
+use nibble_graph::{Attributes, Graph, INTERNAL_DOMAIN, MICROSOFT_DOMAIN, Node, rewrite};
+
+use crate::{Op, Target};
+use crate::{dequantize, elementwise, gather, layer_norm, matmul, matmul_nbits, reduce, rotary, slicing, views};
+
+/// Validates a node of a prepared graph. The error is the reason for declining it.
+pub fn parse(graph: &Graph<'_>, node: &Node<'_>) -> Result<Box<dyn Op>> {
+    let parse = match (node.domain.as_str(), node.op_type.as_str()) {
+        (INTERNAL_DOMAIN, "Choose") => views::parse_choose,
+        (MICROSOFT_DOMAIN, "MatMulNBits") => matmul_nbits::parse,
+        (MICROSOFT_DOMAIN, "GatherBlockQuantized") => dequantize::parse_gather,
+        ("" | MICROSOFT_DOMAIN, "RotaryEmbedding") => rotary::parse,
+        ("", "MatMul" | "Gemm") => matmul::parse,
+        ("", "DequantizeLinear") => dequantize::parse,
+        ("", "LayerNormalization") => layer_norm::parse,
+        ("", "Gather") => gather::parse,
+        ("", "ReduceSum" | "ReduceMean" | "ReduceMax" | "ReduceMin") | (INTERNAL_DOMAIN, "ReduceSum") => reduce::parse,
+        ("", "Identity" | "Reshape" | "Flatten" | "Squeeze" | "Unsqueeze" | "Transpose" | "Expand") => views::parse,
+        ("", "Shape") => views::parse_shape,
+        ("", "Slice") => slicing::parse_slice,
+        ("", "Split") => slicing::parse_split,
+        ("", "Concat") => slicing::parse_concat,
+        _ if elementwise::has(node) => elementwise::parse,
+        _ => bail!("the operator is not supported"),
+    };
+    parse(graph, node)
+}
+
+/// Whether a node of the model, as it stands there, can be claimed. Reads no weights.
+///
+/// A MatMulNBits with malformed or prepacked weights is claimed so that [`prepare`] can refuse the model. If it were
+/// declined, the CPU provider would run it and give wrong answers.
+pub fn check(graph: &Graph<'_>, node: &Node<'_>) -> Result<()> {
+    match (node.domain.as_str(), node.op_type.as_str()) {
+        (INTERNAL_DOMAIN, _) => bail!("the domain is reserved"),
+        (MICROSOFT_DOMAIN, "MatMulNBits") => MatMulNBits::read(graph, node).map(drop),
+        (MICROSOFT_DOMAIN, "SkipSimplifiedLayerNormalization" | "SkipLayerNormalization") => {
+            SkipNorm::read(graph, node).map(drop)
+        }
+        ("", "If") => Branches::read(graph, node).map(drop),
+        ("", "Constant") => {
+            ensure!(Attributes::of(node).tensor("value")?.is_some(), "only the attribute value is supported");
+            Ok(())
+        }
+        _ => parse(graph, node).map(drop),
+    }
+}
+
+/// Rewrites a graph of claimed nodes so that [`parse`] takes every node.
+pub fn prepare(graph: &mut Graph<'_>, target: &Target) -> Result<()> {
+    rewrite::lower(graph)?;
+    if target.fusion {
+        rewrite::fuse(graph);
+    }
+    graph.drop_dead_nodes();
+    Ok(())
+}

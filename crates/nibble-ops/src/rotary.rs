@@ -1,0 +1,96 @@
+//! RotaryEmbedding, both ONNX Runtime's and the standard one of opset 23, which orders its inputs differently.
+
+use anyhow::{Context, Result, bail, ensure};
+use nibble_device::KernelSpec;
+use nibble_graph::schema::{FLOATS, input_type, limit_slots, optional_input_type};
+use nibble_graph::{Attributes, DataType, Graph, Node};
+
+use crate::strided::blocks;
+use crate::{Call, Op, Planner, c_type};
+
+const THREADS: usize = 256;
+
+struct Rotary {
+    standard: bool,
+    interleaved: bool,
+    /// 0 if the shapes must tell.
+    heads: usize,
+    /// The rotated channels of a head; 0 for all.
+    width: usize,
+}
+
+impl Rotary {
+    /// The slots of the cosines, the sines and the positions.
+    fn slots(&self) -> [usize; 3] {
+        if self.standard { [1, 2, 3] } else { [2, 3, 1] }
+    }
+}
+
+pub(crate) fn parse(graph: &Graph<'_>, node: &Node<'_>) -> Result<Box<dyn Op>> {
+    limit_slots(node, 4, 1)?;
+    let attributes = Attributes::of(node);
+    let size = |name| usize::try_from(attributes.int(name, 0)?).ok().with_context(|| format!("{name} is negative"));
+    let rotary = Rotary {
+        standard: node.domain.is_empty(),
+        interleaved: attributes.switch("interleaved", false)?,
+        heads: size("num_heads")?,
+        width: size("rotary_embedding_dim")?,
+    };
+    if !rotary.standard {
+        ensure!(attributes.float("scale", 1.0)? == 1.0, "a scale other than 1 is not supported");
+        ensure!(!attributes.switch("is_packed_batching", false)?, "is_packed_batching is not supported");
+    }
+    attributes.finish()?;
+    let ([cos, sin, positions], dtype) = (rotary.slots(), input_type(graph, node, 0, FLOATS)?);
+    input_type(graph, node, cos, &[dtype])?;
+    input_type(graph, node, sin, &[dtype])?;
+    optional_input_type(graph, node, positions, &[DataType::I64])?;
+    Ok(Box::new(rotary))
+}
+
+impl Op for Rotary {
+    fn plan(&self, planner: &mut Planner<'_>) -> Result<()> {
+        let [cos, sin, positions] = self.slots();
+        let (input, cos, sin) = (planner.input(0)?, planner.input(cos)?, planner.input(sin)?);
+        let positions = planner.optional(positions);
+        let (&half, table) = cos.shape.split_last().context("the cosines are a scalar")?;
+        let (sequences, tokens, head_size, token_stride) = match input.shape[..] {
+            [sequences, _, tokens, head_size] => (sequences, tokens, head_size, head_size),
+            [sequences, tokens, hidden] => {
+                let head_size = hidden.checked_div(self.heads).unwrap_or(2 * half);
+                let whole = hidden.is_multiple_of(head_size) && hidden.is_multiple_of(self.heads.max(1));
+                ensure!(whole && (self.heads > 0 || self.width == 0), "num_heads does not suit a width of {hidden}");
+                (sequences, tokens, head_size, hidden)
+            }
+            _ => bail!("the input has shape {:?}; it must have 3 or 4 axes", input.shape),
+        };
+        let width = if self.width == 0 { head_size } else { self.width };
+        ensure!(
+            cos.shape == sin.shape && 2 * half == width && width <= head_size,
+            "tables of shapes {:?} and {:?} cannot rotate {width} of {head_size} channels",
+            cos.shape,
+            sin.shape
+        );
+        let one_position = !self.standard && positions.is_some_and(|ids| matches!(ids.shape[..], [] | [1]));
+        let (name, given) = positions.map_or(("the tables' rows", table), |ids| ("position_ids", &ids.shape));
+        ensure!(one_position || given == [sequences, tokens], "{name} are {given:?}, not [{sequences}, {tokens}]");
+        ensure!(
+            positions.is_none() || table.len() == 1,
+            "the tables have shape {:?}; they must have 2 axes",
+            cos.shape
+        );
+
+        let kernel = KernelSpec::new("rotary/rotary.cu", "rotary").with("T", c_type(input.dtype));
+        let mut call = Call::new(kernel, [blocks(input.count(), THREADS)?, 1, 1], THREADS)
+            .traffic(2 * input.bytes())
+            .writes(planner.output(0, input.dtype, &input.shape).address()?);
+        for tensor in [Some(input), Some(cos), Some(sin), positions] {
+            call = call.reads(planner.contiguous_place(tensor)?);
+        }
+        let (table_rows, sequence_stride) = (table.iter().product(), input.shape[1..].iter().product());
+        let sizes = [input.count(), head_size, half, table_rows, tokens, token_stride, sequence_stride];
+        let call = sizes.into_iter().fold(call, Call::long).int(self.interleaved.into()).int(one_position.into());
+        planner.launch(call.check("position {value} is outside the rotary table of {limit} rows"));
+        Ok(())
+    }
+}

@@ -1,0 +1,42 @@
+// out[row] = OUT(T(REDUCTION(in[row, :]) - subtract)), one block of THREADS a row. Rows are contiguous, and not empty
+// unless the reduction is a sum. The order of a float sum depends on the width alone.
+#include "common/block_reduce.cuh"
+#include "common/chunk.cuh"
+
+enum Reduction { ReduceSum, ReduceMean, ReduceMax, ReduceMin };
+
+struct Params {
+  OUT* out;
+  const T* in;
+  i64 width;
+  i64 subtract;
+};
+
+using Wide = decltype(widen(T{}));
+
+struct Combine {
+  DEVICE Wide operator()(Wide a, Wide b) const {
+    if (REDUCTION == ReduceMax) return a > b || a != a ? a : b;
+    if (REDUCTION == ReduceMin) return a < b || a != a ? a : b;
+    return a + b;
+  }
+};
+
+NIBBLE_KERNEL(THREADS, 1) {
+  release_next();
+  await_previous();
+  const Combine combine;
+  const T* row = p.in + i64(blockIdx.x) * p.width;
+  Wide total = REDUCTION == ReduceMax || REDUCTION == ReduceMin ? widen(row[0]) : 0;
+  for (i64 first = threadIdx.x * kChunk; first < p.width; first += THREADS * kChunk) {
+    const int count = int(smaller<i64>(kChunk, p.width - first));
+    const Chunk<T> chunk = load_chunk(row + first, 1, count);
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      if (i < count) total = combine(total, widen(chunk.at[i]));
+    }
+  }
+  total = block_reduce<THREADS>(total, combine);
+  if (REDUCTION == ReduceMean) total /= Wide(p.width);
+  if (threadIdx.x == 0) p.out[blockIdx.x] = narrow<OUT>(widen(narrow<T>(total - Wide(p.subtract))));
+}
