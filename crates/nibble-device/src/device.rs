@@ -31,6 +31,10 @@ pub trait Device: Send + Sync {
     fn allocate(&self, bytes: usize) -> Result<Address>;
     /// Returns memory from [`Device::allocate`] once queued work is done with it.
     fn free(&self, address: Address) -> Result<()>;
+    /// Gives back to the system the memory that [`Device::free`] has kept for reuse. May wait for the queue.
+    fn trim(&self) -> Result<()> {
+        Ok(())
+    }
     /// `words` zeroed 64-bit words of host memory that kernels can write.
     fn allocate_mapped(&self, words: usize) -> Result<Box<dyn MappedMemory>>;
 

@@ -1,8 +1,10 @@
 //! The [`Device`] trait, what it launches, and the CUDA device.
 
 pub mod cache;
+pub mod cuda;
 mod device;
 mod launch;
+pub mod pool;
 pub mod sources;
 pub mod table;
 

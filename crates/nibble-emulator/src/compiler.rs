@@ -43,7 +43,9 @@ impl Compiler {
     fn new(command: &str) -> Result<Self> {
         let mut compiler = Self { command: command.split_whitespace().map(Into::into).collect(), version: "".into() };
         let advice = || {
-            format!("the emulator needs a C++ compiler, but `{command}` does not run. Install g++ 11 or later, or set CXX")
+            format!(
+                "the emulator needs a C++ compiler, but `{command}` does not run. Install g++ 11 or later, or set CXX"
+            )
         };
         let output = compiler.command().arg("--version").output().with_context(advice)?;
         ensure!(output.status.success(), advice());

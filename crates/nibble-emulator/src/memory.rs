@@ -132,7 +132,11 @@ impl Memory {
     pub fn describe(&self, address: usize) -> String {
         match self.allocations.values().find(|(_, mapping)| mapping.0.contains(&address)) {
             Some((Span { usable, .. }, _)) => {
-                format!("offset {} of an allocation of {} bytes", address as isize - usable.start as isize, usable.len())
+                format!(
+                    "offset {} of an allocation of {} bytes",
+                    address as isize - usable.start as isize,
+                    usable.len()
+                )
             }
             None => format!("{address:#x} is in no allocation"),
         }

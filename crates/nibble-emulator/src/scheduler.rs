@@ -108,7 +108,13 @@ impl<'a> Scheduler<'a> {
                     // SAFETY: the stack has room for the record, where the kernel looks for it. The parameters have
                     // the kernel's size and alignment.
                     unsafe {
-                        (record as *mut Thread).write(Thread { index, registers, block, suspend: abi::suspend, yielder });
+                        (record as *mut Thread).write(Thread {
+                            index,
+                            registers,
+                            block,
+                            suspend: abi::suspend,
+                            yielder,
+                        });
                         run(params);
                     }
                 };
@@ -150,7 +156,8 @@ impl<'a> Scheduler<'a> {
 
     fn whereabouts(&self, warps: std::ops::Range<usize>) -> String {
         let positions = warps.flat_map(|warp| (0..WARP).map(move |turn| (warp, turn)));
-        let mut threads: Vec<_> = positions.map(|(w, turn)| (self.thread(w, turn), self.warps[w].stops[turn])).collect();
+        let mut threads: Vec<_> =
+            positions.map(|(w, turn)| (self.thread(w, turn), self.warps[w].stops[turn])).collect();
         threads.sort_by_key(|thread| thread.0);
         let describe = |run: &[(usize, Stop)]| format!("threads {}-{} at {}", run[0].0, run[run.len() - 1].0, run[0].1);
         threads.chunk_by(|a, b| a.1 == b.1).map(describe).collect::<Vec<_>>().join(", ")

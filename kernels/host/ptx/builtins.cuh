@@ -8,11 +8,11 @@
 #define blockDim (host::thread()->block->size)
 #define gridDim (host::thread()->block->grid)
 
-#define NIBBLE_KERNEL(threads, blocks)                                                       \
-  static void nibble_body(const Params& p);                                                  \
-  static void nibble_run(const void* p) { nibble_body(*static_cast<const Params*>(p)); }     \
-  extern "C" __attribute__((visibility("default"))) const host::Entry nibble_entry = {       \
-      nibble_run, sizeof(Params), alignof(Params), threads};                                 \
+#define NIBBLE_KERNEL(threads, blocks)                                                     \
+  static void nibble_body(const Params& p);                                                \
+  static void nibble_run(const void* p) { nibble_body(*static_cast<const Params*>(p)); }   \
+  extern "C" __attribute__((visibility("default")))                                        \
+  const host::Entry nibble_entry = {nibble_run, sizeof(Params), alignof(Params), threads}; \
   static void nibble_body(const Params& p)
 
 DEVICE u8* shared_memory() { return host::thread()->block->shared; }
@@ -44,3 +44,5 @@ DEVICE u32 atomic_exchange(u32* word, u32 value) { return __atomic_exchange_n(wo
 DEVICE u32 take_ticket(u32* counter) { return atomic_add(counter, 1); }
 
 DEVICE void fence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+
+DEVICE int opaque(int value) { return value; }

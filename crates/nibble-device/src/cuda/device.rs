@@ -1,0 +1,175 @@
+//! A GPU as a [`Device`].
+
+use std::path::Path;
+use std::sync::Mutex;
+use std::sync::atomic::AtomicI64;
+use std::time::Duration;
+use std::{ptr, slice};
+
+use anyhow::{Context as _, Result, ensure};
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+
+use super::context::{Context, Pinned};
+use super::driver::{self, GpuSummary, Version};
+use super::graph::{self, Recorded};
+use super::kernel::Gpu;
+use super::transfer::Uploader;
+use super::{Nvrtc, lock};
+use crate::cache::Variant;
+use crate::pool::Pool;
+use crate::{Address, Device, DeviceInfo, Kernel, KernelSpec, Launch, MappedMemory, Recording, TensorMap};
+
+pub struct CudaDevice {
+    gpu: &'static Gpu,
+    nvrtc: &'static Nvrtc,
+    pool: Mutex<Pool>,
+    uploader: Uploader,
+}
+
+impl CudaDevice {
+    pub fn open(summary: &GpuSummary, version: Version, nvrtc: &'static Nvrtc) -> Result<Self> {
+        let device = driver::handle(summary.ordinal)?;
+        let attribute = |attribute| driver::attribute(device, attribute);
+        let info = DeviceInfo {
+            name: summary.name.clone(),
+            driver: format!("CUDA {version}"),
+            arch: summary.arch,
+            multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            shared_per_block: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+            shared_per_multiprocessor: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)?,
+            warpgroup_mma: summary.arch == 90,
+        };
+        let gpu = Gpu { context: Context::new(device, version)?, info, kernels: Default::default() };
+        let gpu: &Gpu = Box::leak(Box::new(gpu));
+        let pool = Mutex::new(Pool::new(summary.memory_bytes / 8));
+        Ok(Self { gpu, nvrtc, pool, uploader: Uploader::new(&gpu.context) })
+    }
+
+    /// Calls `enqueue` with the context current, unless it has no bytes to move.
+    fn transfer(&self, bytes: usize, enqueue: impl FnOnce(sys::CUstream) -> Result<()>) -> Result<()> {
+        let _bound = self.gpu.context.bind()?;
+        if bytes == 0 { Ok(()) } else { enqueue(self.gpu.context.queue()) }
+    }
+}
+
+impl Device for CudaDevice {
+    fn info(&self) -> &DeviceInfo {
+        &self.gpu.info
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Address> {
+        lock(&self.pool).allocate(&self.gpu.context, bytes)
+    }
+
+    fn free(&self, address: Address) -> Result<()> {
+        lock(&self.pool).free(&self.gpu.context, address)
+    }
+
+    fn trim(&self) -> Result<()> {
+        self.uploader.trim();
+        lock(&self.pool).trim(&self.gpu.context, 0)
+    }
+
+    fn allocate_mapped(&self, words: usize) -> Result<Box<dyn MappedMemory>> {
+        let memory = Pinned::new(&self.gpu.context, words.saturating_mul(8))?;
+        // SAFETY: the allocation has this many words.
+        unsafe { ptr::write_bytes(memory.start().cast::<i64>(), 0, words) };
+        Ok(Box::new(Mapped { memory, words }))
+    }
+
+    fn upload(&self, to: Address, from: &[u8]) -> Result<()> {
+        self.uploader.upload(to, from)
+    }
+
+    fn download(&self, to: &mut [u8], from: Address) -> Result<()> {
+        // SAFETY: `to` stays borrowed until the queue has been waited for.
+        self.transfer(to.len(), |queue| unsafe {
+            call!(cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from, to.len(), queue))
+        })?;
+        self.synchronize()
+    }
+
+    fn copy(&self, to: Address, from: Address, bytes: usize) -> Result<()> {
+        // SAFETY: the driver checks device addresses.
+        self.transfer(bytes, |queue| unsafe { call!(cuMemcpyDtoDAsync_v2(to, from, bytes, queue)) })
+    }
+
+    fn zero(&self, to: Address, bytes: usize) -> Result<()> {
+        // SAFETY: the driver checks device addresses.
+        self.transfer(bytes, |queue| unsafe { call!(cuMemsetD8Async(to, 0, bytes, queue)) })
+    }
+
+    fn compile(&self, specs: &[&KernelSpec], arch: u32, cache_dir: &Path) -> Result<Vec<Kernel>> {
+        let own = self.gpu.info.arch;
+        ensure!(arch <= own, "an sm_{own} GPU cannot run kernels written for sm_{arch}");
+        let folder = cache_dir.join(Nvrtc::target(own));
+        self.gpu.kernels.find_or_load(specs, arch, |spec| {
+            let cubin = self.nvrtc.fetch(Variant::new(spec, arch), own, &folder)?;
+            self.gpu.load(&spec.name, &cubin).with_context(|| format!("kernel {} cannot be loaded", spec.name))
+        })
+    }
+
+    fn encode_tensor_map(&self, base: Address, map: &TensorMap) -> Result<[u8; 128]> {
+        #[repr(C, align(128))]
+        struct Encoded([u8; 128]);
+        let rank = map.dims.len();
+        ensure!(
+            (1..=5).contains(&rank) && map.tile.len() == rank && map.strides.len() == rank - 1,
+            "{map:?} must have one to five dimensions, a tile extent for each, and a stride for all but the first"
+        );
+        let (_bound, mut encoded, mut strides) = (self.gpu.context.bind()?, Encoded([0; 128]), [0; 5]);
+        strides[..rank - 1].copy_from_slice(&map.strides);
+        // SAFETY: the result has a tensor map's size and alignment, and each array is long enough for the rank.
+        unsafe {
+            call!(cuTensorMapEncodeTiled(
+                (&raw mut encoded).cast(),
+                sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                rank as u32,
+                base as *mut _,
+                map.dims.as_ptr(),
+                strides.as_ptr(),
+                map.tile.as_ptr(),
+                [1; 5].as_ptr(),
+                sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+                sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+                sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            ))
+        }
+        .with_context(|| format!("{map:?} at {base:#x} cannot be encoded"))?;
+        Ok(encoded.0)
+    }
+
+    fn launch(&self, launches: &[Launch]) -> Result<()> {
+        let _bound = self.gpu.context.bind()?;
+        launches.iter().try_for_each(|launch| self.gpu.launch(self.gpu.context.queue(), launch, true))
+    }
+
+    fn launch_timed(&self, launches: &[Launch]) -> Result<Vec<Duration>> {
+        graph::launch_timed(self.gpu, launches)
+    }
+
+    fn record(&self, launches: &[Launch]) -> Result<Box<dyn Recording>> {
+        Ok(Box::new(Recorded::new(self.gpu, launches)?))
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.gpu.context.synchronize()
+    }
+}
+
+struct Mapped {
+    memory: Pinned,
+    words: usize,
+}
+
+impl MappedMemory for Mapped {
+    fn address(&self) -> Address {
+        self.memory.device_address
+    }
+
+    fn words(&self) -> &[AtomicI64] {
+        // SAFETY: the allocation has this many aligned, initialised words.
+        unsafe { slice::from_raw_parts(self.memory.start().cast(), self.words) }
+    }
+}

@@ -1,0 +1,157 @@
+//! Records launches as CUDA graphs.
+
+use std::ptr::{null, null_mut};
+use std::slice;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, ensure};
+use cudarc::driver::sys::{self, CUevent_flags, CUevent_record_flags, CUgraphNode, CUstream};
+
+use super::context::{Context, Event, Handle};
+use super::kernel::Gpu;
+use crate::table::check_patch;
+use crate::{Kernel, Launch, Recording};
+
+struct Graph {
+    context: &'static Context,
+    /// Kept because patches name its nodes.
+    template: Handle<sys::CUgraph_st>,
+    executable: Handle<sys::CUgraphExec_st>,
+}
+
+impl Graph {
+    /// Records what `enqueue` puts on the stream that it is given.
+    fn capture(context: &'static Context, enqueue: impl FnOnce(CUstream) -> Result<()>) -> Result<Self> {
+        let _bound = context.bind()?;
+        let mut graph = Self { context, template: Handle(null_mut()), executable: Handle(null_mut()) };
+        let stream = context.capture();
+        // SAFETY: the lock makes the stream ours, its capture ends on every path, and the pointers are valid.
+        unsafe {
+            // In this mode the host program's other threads may go on calling CUDA as they like.
+            call!(cuStreamBeginCapture_v2(stream.0, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED))?;
+            let enqueued = enqueue(stream.0);
+            let ended = call!(cuStreamEndCapture(stream.0, &mut graph.template.0));
+            drop(stream);
+            enqueued.and(ended)?;
+            call!(cuGraphInstantiateWithFlags(&mut graph.executable.0, graph.template.0, 0))?;
+            call!(cuGraphUpload(graph.executable.0, context.queue()))?;
+        }
+        Ok(graph)
+    }
+
+    #[inline]
+    fn launch(&mut self) -> Result<()> {
+        let _bound = self.context.bind()?;
+        // SAFETY: the graph is instantiated, and no other thread has it.
+        unsafe { call!(cuGraphLaunch(self.executable.0, self.context.queue())) }
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        if !self.executable.0.is_null() {
+            // SAFETY: it is ours, and the driver lets launches in flight finish.
+            self.context.destroy(|| unsafe { call!(cuGraphExecDestroy(self.executable.0)) });
+        }
+        if !self.template.0.is_null() {
+            // SAFETY: it is ours.
+            self.context.destroy(|| unsafe { call!(cuGraphDestroy(self.template.0)) });
+        }
+    }
+}
+
+struct Node {
+    raw: Handle<sys::CUgraphNode_st>,
+    kernel: Kernel,
+    overlap: bool,
+}
+
+pub struct Recorded {
+    gpu: &'static Gpu,
+    graph: Graph,
+    nodes: Vec<Node>,
+}
+
+impl Recorded {
+    pub fn new(gpu: &'static Gpu, launches: &[Launch]) -> Result<Self> {
+        let mut nodes = Vec::with_capacity(launches.len());
+        let graph = Graph::capture(&gpu.context, |stream| {
+            for launch in launches {
+                // Graphs have had programmatic edges since CUDA 12.3.
+                gpu.launch(stream, launch, gpu.context.driver.at_least(12, 3))?;
+                let raw = Handle(newest_node(&gpu.context, stream, &nodes)?);
+                nodes.push(Node { raw, kernel: launch.kernel, overlap: launch.overlap });
+            }
+            Ok(())
+        })?;
+        Ok(Self { gpu, graph, nodes })
+    }
+}
+
+/// The node that the last launch added: the one among those the next would follow that is not yet `known`.
+fn newest_node(context: &Context, stream: CUstream, known: &[Node]) -> Result<CUgraphNode> {
+    let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    let (mut id, mut graph, mut nodes, mut edges, mut count) = (0, null_mut(), null(), null(), 0);
+    // SAFETY: the pointers are valid, and the driver has the function called. Its list lasts until the next launch.
+    let nodes = unsafe {
+        if context.driver.at_least(12, 3) {
+            // Not asking for the edges is an error if one is programmatic.
+            call!(cuStreamGetCaptureInfo_v3(
+                stream,
+                &mut status,
+                &mut id,
+                &mut graph,
+                &mut nodes,
+                &mut edges,
+                &mut count
+            ))?;
+        } else {
+            call!(cuStreamGetCaptureInfo_v2(stream, &mut status, &mut id, &mut graph, &mut nodes, &mut count))?;
+        }
+        let active = status == sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE;
+        ensure!(active && !nodes.is_null(), "the recording was spoilt by a CUDA call on another thread");
+        slice::from_raw_parts(nodes, count)
+    };
+    let newest = nodes.iter().find(|&&node| known.iter().all(|known| known.raw.0 != node));
+    newest.copied().context("a launch added no node to the recording")
+}
+
+impl Recording for Recorded {
+    fn patch(&mut self, index: usize, launch: &Launch) -> Result<()> {
+        check_patch(self.nodes.get(index).map(|node| (node.kernel, node.overlap)), index, launch)?;
+        let _bound = self.gpu.context.bind()?;
+        // SAFETY: the node was recorded into this graph.
+        unsafe { self.gpu.patch(self.graph.executable.0, self.nodes[index].raw.0, launch) }
+    }
+
+    fn replay(&mut self) -> Result<()> {
+        self.graph.launch()
+    }
+}
+
+/// Runs the launches as a graph with events between them, so that the host's pace is not measured.
+pub fn launch_timed(gpu: &'static Gpu, launches: &[Launch]) -> Result<Vec<Duration>> {
+    let context = &gpu.context;
+    let _bound = context.bind()?;
+    let events = (0..=launches.len()).map(|_| Event::new(context, CUevent_flags::CU_EVENT_DEFAULT));
+    let events = events.collect::<Result<Vec<_>>>()?;
+    let mut graph = Graph::capture(context, |stream| {
+        let as_node = CUevent_record_flags::CU_EVENT_RECORD_EXTERNAL as u32;
+        // SAFETY: the events outlive the graph.
+        let mark = |event: &Event| unsafe { call!(cuEventRecordWithFlags(event.raw(), stream, as_node)) };
+        mark(&events[0])?;
+        launches.iter().zip(&events[1..]).try_for_each(|(launch, end)| {
+            gpu.launch(stream, launch, false)?;
+            mark(end)
+        })
+    })?;
+    graph.launch()?;
+    context.synchronize()?;
+    let elapsed = |pair: &[Event]| {
+        let mut milliseconds = 0.0;
+        // SAFETY: the pointer is valid, and both events have fired.
+        unsafe { call!(cuEventElapsedTime(&mut milliseconds, pair[0].raw(), pair[1].raw()))? };
+        Ok(Duration::from_secs_f64(f64::from(milliseconds.max(0.0)) / 1e3))
+    };
+    events.windows(2).map(elapsed).collect()
+}

@@ -1,0 +1,70 @@
+//! The CUDA device. The driver and NVRTC are loaded at run time, so building needs neither.
+
+/// Calls a driver function and turns a failure into an error that names it. Needs an `unsafe` block.
+macro_rules! call {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        $crate::cuda::driver::check(cudarc::driver::sys::$function($($argument),*), stringify!($function))
+    };
+}
+
+mod context;
+mod device;
+mod driver;
+mod graph;
+mod kernel;
+mod nvrtc;
+mod search;
+mod transfer;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use anyhow::{Context, Result, bail};
+
+use crate::Device;
+pub use driver::GpuSummary;
+pub use nvrtc::{Compiled, Nvrtc};
+
+/// The GPUs that Nibble can use, at least one. Makes no context. The error names the cause and the cure.
+pub fn gpus() -> Result<Vec<GpuSummary>> {
+    let driver = driver::start()?;
+    let (mut usable, mut first_refusal) = (Vec::new(), None);
+    for gpu in driver::gpus()? {
+        match admit(&gpu, driver) {
+            Ok(_) => usable.push(gpu),
+            Err(refusal) => first_refusal = first_refusal.or(Some(refusal)),
+        }
+    }
+    first_refusal.filter(|_| usable.is_empty()).map_or(Ok(usable), Err)
+}
+
+/// The process's device for a GPU.
+pub fn open(ordinal: usize) -> Result<Arc<dyn Device>> {
+    static OPENED: Mutex<BTreeMap<usize, Arc<dyn Device>>> = Mutex::new(BTreeMap::new());
+    let mut opened = lock(&OPENED);
+    if let Some(device) = opened.get(&ordinal) {
+        return Ok(device.clone());
+    }
+    let (driver, gpus) = (driver::start()?, driver::gpus()?);
+    let gpu = gpus.get(ordinal).with_context(|| format!("there is no GPU {ordinal}; CUDA sees {}", gpus.len()))?;
+    let device = Arc::new(device::CudaDevice::open(gpu, driver, admit(gpu, driver)?)?);
+    Ok(opened.entry(ordinal).or_insert(device).clone())
+}
+
+/// The compiler for a GPU, or why it cannot be used.
+fn admit(gpu: &GpuSummary, driver: driver::Version) -> Result<&'static Nvrtc> {
+    let GpuSummary { ordinal, name, arch, .. } = gpu;
+    if *arch < 80 {
+        bail!("GPU {ordinal} ({name}) is sm_{arch}, but Nibble needs sm_80 or later. Use an Ampere or newer GPU");
+    }
+    let nvrtc = Nvrtc::find(Some(driver.major))?;
+    if !nvrtc.supports(*arch) {
+        bail!("{nvrtc} is too old for GPU {ordinal} ({name}), which is sm_{arch}. {}", nvrtc::cure(Some(driver.major)));
+    }
+    Ok(nvrtc)
+}
+
+/// No lock here guards a state that a panic could leave half changed.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
