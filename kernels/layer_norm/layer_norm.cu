@@ -13,17 +13,23 @@ struct Params {
   float epsilon;
 };
 
+// The mean of (x - centre) to the first or second power.
+template <int kPower>
+DEVICE float moment(const T* row, i64 width, float centre) {
+  float sum = 0.f;
+  for (i64 i = threadIdx.x; i < width; i += kThreads) {
+    const float x = to_float(row[i]) - centre;
+    sum += kPower == 2 ? x * x : x;
+  }
+  return block_reduce<kThreads>(sum, [](float a, float b) { return a + b; }) / float(width);
+}
+
 NIBBLE_KERNEL(kThreads, 1) {
   release_next();
   await_previous();
   const i64 first = i64(blockIdx.x) * p.width;
-  const auto mean_of = [&](auto term) {
-    float sum = 0.f;
-    for (i64 i = threadIdx.x; i < p.width; i += kThreads) sum += term(to_float(p.in[first + i]));
-    return block_reduce<kThreads>(sum, [](float a, float b) { return a + b; }) / float(p.width);
-  };
-  const float mean = mean_of([](float x) { return x; });
-  const float factor = 1.f / sqrtf(mean_of([=](float x) { return (x - mean) * (x - mean); }) + p.epsilon);
+  const float mean = moment<1>(p.in + first, p.width, 0.f);
+  const float factor = 1.f / sqrtf(moment<2>(p.in + first, p.width, mean) + p.epsilon);
   for (i64 i = threadIdx.x; i < p.width; i += kThreads) {
     const float normed = (to_float(p.in[first + i]) - mean) * factor;
     p.out[first + i] = from_float<T>(fmaf(normed, to_float(p.gain[i]), p.shift ? to_float(p.shift[i]) : 0.f));

@@ -88,7 +88,7 @@ impl Op for Reduce {
         };
         planner.produce(self.output, &shape, on_host, |planner, output| {
             // The kernel must not follow the width, or a growing mask would outgrow its recorded graph.
-            let threads = if is_integral(input.dtype) { 512 } else { 128 };
+            let threads = if is_integral(input.dtype) { 1024 } else { 128 };
             let kernel = KernelSpec::new("reduce/reduce.cu", snake_case(&self.op_type))
                 .with("REDUCTION", &self.op_type)
                 .with("T", c_type(input.dtype))

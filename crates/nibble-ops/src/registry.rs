@@ -4,12 +4,17 @@ use anyhow::{Result, bail, ensure};
 use nibble_graph::schema::{Branches, MatMulNBits, SkipNorm};
 use nibble_graph::{Attributes, Graph, INTERNAL_DOMAIN, MICROSOFT_DOMAIN, Node, rewrite};
 
-use crate::{Op, Target};
+use crate::{Op, Target, attention, linear, norm};
 use crate::{dequantize, elementwise, gather, layer_norm, matmul, matmul_nbits, reduce, rotary, slicing, views};
 
 /// Validates a node of a prepared graph. The error is the reason for declining it.
 pub fn parse(graph: &Graph<'_>, node: &Node<'_>) -> Result<Box<dyn Op>> {
     let parse = match (node.domain.as_str(), node.op_type.as_str()) {
+        (INTERNAL_DOMAIN, "Linear") => linear::parse,
+        (INTERNAL_DOMAIN, "Lookup") => linear::parse_lookup,
+        (INTERNAL_DOMAIN, "Lengths") => attention::parse_lengths,
+        (INTERNAL_DOMAIN, "Attention") | (MICROSOFT_DOMAIN, "GroupQueryAttention") => attention::parse,
+        ("", "SimplifiedLayerNormalization" | "RMSNormalization") => norm::parse,
         (INTERNAL_DOMAIN, "Choose") => views::parse_choose,
         (MICROSOFT_DOMAIN, "MatMulNBits") => matmul_nbits::parse,
         (MICROSOFT_DOMAIN, "GatherBlockQuantized") => dequantize::parse_gather,
@@ -53,6 +58,7 @@ pub fn check(graph: &Graph<'_>, node: &Node<'_>) -> Result<()> {
 /// Rewrites a graph of claimed nodes so that [`parse`] takes every node.
 pub fn prepare(graph: &mut Graph<'_>, target: &Target) -> Result<()> {
     rewrite::lower(graph)?;
+    attention::lower(graph)?;
     if target.fusion {
         rewrite::fuse(graph);
     }

@@ -121,8 +121,8 @@ fn a_decoder_layer_becomes_four_linears_around_its_attention() {
     assert_eq!(operators(&graph), "Linear Split Attention Linear Linear Linear");
     let (qkv, gated) = (linear(&graph, 0), linear(&graph, 4));
     let parts: Vec<_> = qkv.parts.iter().map(|part| (part.n, part.bias)).collect();
-    assert_eq!(parts, [(K, Some(bias)), (32, None), (32, None)]);
-    assert_eq!(graph.nodes[1].outputs, [q, k, v].map(Some));
+    assert_eq!(parts, [(32, None), (32, None), (K, Some(bias))]);
+    assert_eq!(graph.nodes[1].outputs, [k, v, q].map(Some));
     assert_eq!([qkv, gated].map(|linear| linear.norm.unwrap().epsilon), [1e-5, 1e-12]);
     assert_eq!(gated.gate, Some(Activation::Silu));
     assert_eq!(graph.nodes[3].inputs, [attended, x].map(Some));
