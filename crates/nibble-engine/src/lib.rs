@@ -1,1 +1,43 @@
-//! Runs a compiled graph.
+//! Runs compiled graphs.
+//!
+//! [`claim`] chooses the nodes, and a [`Session`] loads and runs them. A step goes through three stages, and skips each
+//! one whose inputs are those of an earlier step:
+//!
+//! | Stage | From | To |
+//! |---|---|---|
+//! | `plan`, `layout` | input shapes | launch templates, and a home for every buffer |
+//! | `binding` | a plan and the caller's addresses | launches |
+//! | `recordings` | launches | a recorded graph, patched where it differs |
+
+mod binding;
+mod claim;
+mod faults;
+mod kernels;
+mod known;
+mod layout;
+mod memory;
+mod model;
+mod options;
+mod partition;
+mod plan;
+mod profile;
+mod program;
+mod read_speed;
+mod recordings;
+mod session;
+mod statistics;
+mod template;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use claim::{Claim, Declined, claim};
+pub use options::{Gemm, Options, default_cache_dir};
+pub use partition::extract;
+pub use program::{Arguments, RunMode};
+pub use read_speed::read_speed;
+pub use session::{Host, ProgramId, Session, live_statistics};
+
+/// Locks even after a panic: every stage marks its state as stale before it changes it.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,1 +1,19 @@
-//! The ONNX Runtime plugin library.
+//! The ONNX Runtime plugin library: the C ABI, and nothing else.
+//!
+//! Every callback trusts what ONNX Runtime's headers promise: that its pointers are valid until it returns, and that
+//! `this` is an object that this library handed out. No panic leaves a callback.
+
+mod abi;
+mod allocator;
+mod api;
+mod compute;
+mod convert;
+mod devices;
+mod exports;
+mod factory;
+mod provider;
+mod transfer;
+
+use std::ffi::CStr;
+
+const NAME: &CStr = c"NibbleExecutionProvider";

@@ -1,0 +1,81 @@
+//! Device memory that a session owns.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use nibble_device::{Address, Device};
+
+/// One allocation; freed on drop.
+pub(crate) struct Memory {
+    device: Arc<dyn Device>,
+    pub address: Address,
+    pub bytes: usize,
+}
+
+impl Memory {
+    pub fn new(device: &Arc<dyn Device>, bytes: usize) -> Result<Self> {
+        Ok(Self { device: device.clone(), address: device.allocate(bytes)?, bytes })
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        // Freeing fails only on a device that is lost, which the next call on it reports.
+        let _ = self.device.free(self.address);
+    }
+}
+
+/// The memory for intermediates. The programs of a session run one at a time, so they share it.
+#[derive(Default)]
+pub(crate) struct Arena {
+    memory: Option<Memory>,
+    /// By program: what its last step needed.
+    needs: Vec<usize>,
+}
+
+impl Arena {
+    /// An arena is given back when it is larger than this, and than [`Arena::SLACK`] times the need.
+    const ALWAYS_KEPT: usize = 64 << 20;
+    const SLACK: usize = 4;
+
+    pub fn bytes(&self) -> usize {
+        self.memory.as_ref().map_or(0, |memory| memory.bytes)
+    }
+
+    /// Makes room for a step of `program` and returns the arena's address, which may have changed.
+    pub fn fit(&mut self, device: &Arc<dyn Device>, program: usize, bytes: usize) -> Result<Address> {
+        self.needs.resize(self.needs.len().max(program + 1), 0);
+        self.needs[program] = bytes;
+        let need = self.needs.iter().copied().max().unwrap_or(0);
+        if !(need..=Self::ALWAYS_KEPT.max(need.saturating_mul(Self::SLACK))).contains(&self.bytes()) {
+            // The old one goes first, so that the two never need room together.
+            self.memory = None;
+            if need > 0 {
+                let memory = Memory::new(device, need).inspect_err(|_| self.needs.fill(0));
+                self.memory = Some(memory.context("no room for the step's intermediates; try fewer tokens at once")?);
+            }
+        }
+        Ok(self.memory.as_ref().map_or(0, |memory| memory.address))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+
+    #[test]
+    fn the_arena_grows_and_is_given_back() {
+        let (device, mut arena) = (nibble_emulator::open().unwrap(), Arena::default());
+        let mut after = |program, need| arena.fit(&device, program, need).map(|_| arena.bytes());
+        assert_eq!(after(0, 8 * MIB).unwrap(), 8 * MIB);
+        assert_eq!(after(0, 256).unwrap(), 8 * MIB);
+        assert_eq!(after(0, 80 * MIB).unwrap(), 80 * MIB);
+        assert_eq!(after(0, 20 * MIB).unwrap(), 80 * MIB);
+        assert_eq!(after(1, 256).unwrap(), 80 * MIB, "the other program still needs it");
+        assert_eq!(after(0, MIB).unwrap(), MIB);
+        assert!(after(0, 1 << 50).is_err());
+        assert_eq!(after(1, 512).unwrap(), 512, "a need that failed is forgotten");
+    }
+}

@@ -1,0 +1,158 @@
+//! A graph after loading: its operators are parsed, its weights are on the device, and it borrows nothing.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use nibble_device::Device;
+use nibble_graph::{DataType, Graph, Node, ValueId};
+use nibble_ops::{Buffer, Op, Planner, Target, Tensor, WeightStore};
+
+use crate::known;
+
+pub(crate) struct Model {
+    /// The graph's nodes, then one [`Deliver`] for each output.
+    pub nodes: Vec<ModelNode>,
+    pub values: Vec<ModelValue>,
+    pub inputs: Vec<ModelInput>,
+    /// The names of the inputs, then of the outputs.
+    pub argument_names: Vec<String>,
+    pub weights: WeightStore,
+}
+
+pub(crate) struct ModelNode {
+    pub op: Box<dyn Op>,
+    pub name: Arc<str>,
+    /// How errors name the node.
+    pub label: Arc<str>,
+    /// `None` where the slot is omitted or the operator holds it.
+    pub inputs: Vec<Option<ValueId>>,
+    pub outputs: Vec<Option<ValueId>>,
+}
+
+/// Where a plan finds a value's tensor.
+pub(crate) enum ModelValue {
+    Unused,
+    Input(usize),
+    Constant(Tensor),
+    Output { node: usize, slot: usize },
+}
+
+pub(crate) struct ModelInput {
+    pub value: ValueId,
+    pub dtype: DataType,
+    /// Whether its elements are read back at every step, because a shape depends on them.
+    pub known: bool,
+}
+
+impl Model {
+    pub fn load(mut graph: Graph<'_>, device: &Arc<dyn Device>, target: &Target, cache_dir: &Path) -> Result<Self> {
+        nibble_ops::prepare(&mut graph, target)?;
+        let mut ops = parse_all(&graph)?;
+        let trace = known::trace(&graph, &ops);
+        if let Some(unknowable) = trace.unknowable.first() {
+            return Err(unknowable.error(&graph));
+        }
+        let mut weights = WeightStore::new(device.clone(), target.clone(), cache_dir.into());
+        for (node, op) in graph.nodes.iter().zip(&mut ops) {
+            op.load(&graph, &mut weights).with_context(|| label(&graph, node))?;
+        }
+
+        let mut nodes: Vec<ModelNode> = graph.nodes.iter().zip(ops).map(|(node, op)| own(&graph, node, op)).collect();
+        for index in 0..graph.outputs.len() {
+            nodes.push(Deliver::node(&mut graph, index));
+        }
+        let mut values: Vec<ModelValue> = graph.values.iter().map(|_| ModelValue::Unused).collect();
+        graph.inputs.iter().enumerate().for_each(|(index, id)| values[id.0] = ModelValue::Input(index));
+        for (index, node) in nodes.iter().enumerate() {
+            for &id in node.inputs.iter().flatten() {
+                if matches!(values[id.0], ModelValue::Unused) {
+                    let constant = load_constant(&graph, id, trace.needed[id.0], &mut weights);
+                    values[id.0] = ModelValue::Constant(constant.with_context(|| node.label.clone())?);
+                }
+            }
+            for (slot, id) in node.outputs.iter().enumerate() {
+                if let Some(id) = id {
+                    values[id.0] = ModelValue::Output { node: index, slot };
+                }
+            }
+        }
+        weights.finish()?;
+
+        let input = |&value: &ValueId| ModelInput { value, dtype: graph[value].dtype, known: trace.needed[value.0] };
+        let inputs = graph.inputs.iter().map(input).collect();
+        let argument_names = graph.inputs.iter().chain(&graph.outputs).map(|&id| graph[id].name.clone()).collect();
+        Ok(Self { nodes, values, inputs, argument_names, weights })
+    }
+
+    /// The index of the node that delivers the first output.
+    pub fn first_delivery(&self) -> usize {
+        self.nodes.len() - (self.argument_names.len() - self.inputs.len())
+    }
+}
+
+pub(crate) fn parse_all(graph: &Graph<'_>) -> Result<Vec<Box<dyn Op>>> {
+    graph.nodes.iter().map(|node| nibble_ops::parse(graph, node).with_context(|| label(graph, node))).collect()
+}
+
+pub(crate) fn label(graph: &Graph<'_>, node: &Node<'_>) -> String {
+    format!("node '{}' ({})", name(graph, node), node.op_type)
+}
+
+/// A node without a name goes by its first output.
+fn name<'a>(graph: &'a Graph<'_>, node: &'a Node<'_>) -> &'a str {
+    match node.outputs.iter().flatten().next() {
+        Some(&output) if node.name.is_empty() => &graph[output].name,
+        _ => &node.name,
+    }
+}
+
+fn own(graph: &Graph<'_>, node: &Node<'_>, op: Box<dyn Op>) -> ModelNode {
+    let inputs = node.inputs.iter().enumerate().map(|(slot, id)| id.filter(|_| !op.holds(slot))).collect();
+    let (name, label) = (name(graph, node).into(), label(graph, node).into());
+    ModelNode { op, name, label, inputs, outputs: node.outputs.clone() }
+}
+
+fn load_constant(graph: &Graph<'_>, id: ValueId, needed: bool, weights: &mut WeightStore) -> Result<Tensor> {
+    let constant = graph[id].constant.as_ref().with_context(|| format!("nothing produces '{}'", graph[id].name))?;
+    let mut tensor = weights.plain(graph, id)?;
+    if needed && tensor.known.is_none() {
+        tensor.known = Some(known::elements(constant.dtype, &constant.bytes).collect());
+    }
+    Ok(tensor)
+}
+
+/// Yields a graph output as a whole row-major buffer, which binding then puts in the caller's memory.
+struct Deliver {
+    dtype: DataType,
+    /// The value's own buffer, unless that is an input or delivers another output.
+    own: Option<Buffer>,
+}
+
+impl Deliver {
+    fn node(graph: &mut Graph<'_>, index: usize) -> ModelNode {
+        let value = graph.outputs[index];
+        let shared = graph.inputs.contains(&value) || graph.outputs[..index].contains(&value);
+        let (name, dtype) = (graph[value].name.clone(), graph[value].dtype);
+        ModelNode {
+            op: Box::new(Self { dtype, own: (!shared).then_some(Buffer::Value(value)) }),
+            name: name.as_str().into(),
+            label: format!("output '{name}'").into(),
+            inputs: vec![Some(value)],
+            outputs: vec![Some(graph.add_intermediate(name, dtype))],
+        }
+    }
+}
+
+impl Op for Deliver {
+    fn plan(&self, planner: &mut Planner<'_>) -> Result<()> {
+        let tensor = planner.input(0)?;
+        ensure!(tensor.dtype == self.dtype, "it is declared as {} but computed as {}", self.dtype, tensor.dtype);
+        if self.own.is_some_and(|own| tensor.place == Some(own.into())) && tensor.is_contiguous() {
+            planner.set_output(0, tensor.clone());
+            return Ok(());
+        }
+        let copy = planner.output(0, tensor.dtype, &tensor.shape);
+        planner.copy_into(tensor, copy.place.expect("outputs are on the device"))
+    }
+}

@@ -1,0 +1,269 @@
+//! Provider options and environment variables, read once into one typed value.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use nibble_device::DeviceInfo;
+use nibble_ops::Target;
+use serde::{Serialize, Serializer};
+
+const NAMES: [&str; 11] = [
+    "graphs",
+    "prefetch",
+    "fusion",
+    "batch_invariant",
+    "gemm",
+    "arch",
+    "cache_dir",
+    "stats_file",
+    "profile",
+    "graph_cache",
+    "fail_capture",
+];
+/// ONNX Runtime's name for `graphs`.
+const GRAPHS_ALIAS: &str = "enable_cuda_graph";
+const PREFETCH_ALIAS: &str = "ONNX_GENAI_ZP_SPLITK_PREFETCH";
+const PREFIX: &str = "NIBBLE_";
+/// Variables that belong to the process and are no options.
+const OTHER_VARIABLES: [&str; 2] = ["NIBBLE_DEVICE", "NIBBLE_EMULATOR_SMS"];
+
+/// The oldest architecture, which every GPU can be held to, and the shared memory of its smallest cards.
+const PORTABLE_ARCH: u32 = 80;
+const PORTABLE_SHARED_PER_BLOCK: usize = 99 << 10;
+const PORTABLE_SHARED_PER_MULTIPROCESSOR: usize = 100 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Gemm {
+    Invariant,
+}
+
+/// See `docs/options.md`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Options {
+    pub graphs: bool,
+    pub prefetch: bool,
+    pub fusion: bool,
+    pub batch_invariant: bool,
+    pub gemm: Gemm,
+    #[serde(serialize_with = "serialize_arch")]
+    pub arch: u32,
+    /// Whether `arch=sm_80` was asked for, as opposed to being the GPU's own.
+    #[serde(skip)]
+    pub portable: bool,
+    #[serde(serialize_with = "serialize_path")]
+    pub cache_dir: PathBuf,
+    pub stats_file: Option<PathBuf>,
+    pub profile: Option<PathBuf>,
+    pub graph_cache: usize,
+    pub fail_capture: bool,
+}
+
+impl Options {
+    /// Returns the options and any warnings. `arch` is the GPU's; `variables` is the whole environment.
+    pub fn parse(
+        arch: u32,
+        provider: &[(String, String)],
+        variables: &[(String, String)],
+    ) -> Result<(Self, Vec<String>)> {
+        let mut options = Self {
+            graphs: true,
+            prefetch: true,
+            fusion: true,
+            batch_invariant: false,
+            gemm: Gemm::Invariant,
+            arch,
+            portable: false,
+            cache_dir: default_cache_dir(),
+            stats_file: None,
+            profile: None,
+            graph_cache: 16,
+            fail_capture: false,
+        };
+        // Later settings win, so second names come before first names and variables before provider options.
+        let mut by_variable = vec![(PREFETCH_ALIAS.into(), "prefetch"), (variable_of(GRAPHS_ALIAS), "graphs")];
+        by_variable.extend(NAMES.map(|name| (variable_of(name), name)));
+        for (variable, name) in &by_variable {
+            if let Some(value) = find(variables, variable).filter(|value| !value.is_empty()) {
+                options.set(name, value, arch).with_context(|| format!("bad value '{value}' for {variable}"))?;
+            }
+        }
+        if let Some((key, _)) = provider.iter().find(|(key, _)| key != GRAPHS_ALIAS && !NAMES.contains(&&**key)) {
+            bail!("unknown provider option '{key}'; the options are {}", NAMES.join(", "));
+        }
+        for (key, name) in [(GRAPHS_ALIAS, "graphs")].into_iter().chain(NAMES.map(|name| (name, name))) {
+            if let Some(value) = find(provider, key) {
+                options.set(name, value, arch).with_context(|| format!("bad value '{value}' for the option {key}"))?;
+            }
+        }
+        let is_known = |key: &str| OTHER_VARIABLES.contains(&key) || by_variable.iter().any(|known| known.0 == key);
+        let unknown = variables.iter().filter(|(key, _)| key.starts_with(PREFIX) && !is_known(key));
+        let valid = NAMES.map(variable_of).join(", ");
+        let warnings = unknown.map(|(key, _)| format!("the unknown variable {key} has no effect; valid are {valid}"));
+        Ok((options, warnings.collect()))
+    }
+
+    pub fn target(&self, device: &DeviceInfo) -> Target {
+        let limit = |own: usize, portable: usize| if self.portable { own.min(portable) } else { own };
+        Target {
+            arch: self.arch,
+            multiprocessors: device.multiprocessors,
+            shared_per_block: limit(device.shared_per_block, PORTABLE_SHARED_PER_BLOCK),
+            shared_per_multiprocessor: limit(device.shared_per_multiprocessor, PORTABLE_SHARED_PER_MULTIPROCESSOR),
+            warpgroup_mma: device.warpgroup_mma && !self.portable,
+            prefetch: self.prefetch,
+            fusion: self.fusion,
+            batch_invariant: self.batch_invariant,
+        }
+    }
+
+    fn set(&mut self, name: &str, value: &str, device_arch: u32) -> Result<()> {
+        match name {
+            "graphs" => self.graphs = switch(value)?,
+            "prefetch" => self.prefetch = switch(value)?,
+            "fusion" => self.fusion = switch(value)?,
+            "batch_invariant" => self.batch_invariant = switch(value)?,
+            "fail_capture" => self.fail_capture = switch(value)?,
+            "gemm" => match value {
+                "invariant" => self.gemm = Gemm::Invariant,
+                "tree" | "tuned" => bail!("it is not available in this version; the valid value is invariant"),
+                _ => bail!("the valid value is invariant"),
+            },
+            "arch" => {
+                self.portable = value == arch_name(PORTABLE_ARCH);
+                let own = arch_name(device_arch);
+                ensure!(self.portable || value == own, "valid values are sm_80 and the GPU's own, {own}");
+                self.arch = if self.portable { PORTABLE_ARCH } else { device_arch };
+            }
+            "cache_dir" => {
+                ensure!(!value.is_empty() && !Path::new(value).is_file(), "it must name a folder");
+                self.cache_dir = std::path::absolute(value)?;
+            }
+            "stats_file" => self.stats_file = output_file(value)?,
+            "profile" => self.profile = output_file(value)?,
+            "graph_cache" => {
+                let count = value.parse().ok().filter(|&count| count > 0);
+                self.graph_cache = count.context("valid values are whole numbers from 1 up")?;
+            }
+            _ => unreachable!("{name} is listed as an option"),
+        }
+        Ok(())
+    }
+}
+
+/// `nibble` in the user's cache folder.
+pub fn default_cache_dir() -> PathBuf {
+    let named = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    let home = || std::env::home_dir().map(|home| home.join(".cache"));
+    named.or_else(home).unwrap_or_else(std::env::temp_dir).join("nibble")
+}
+
+pub(crate) fn arch_name(arch: u32) -> String {
+    format!("sm_{arch}")
+}
+
+fn variable_of(name: &str) -> String {
+    format!("{PREFIX}{}", name.to_uppercase())
+}
+
+fn find<'a>(pairs: &'a [(String, String)], key: &str) -> Option<&'a str> {
+    pairs.iter().find(|pair| pair.0 == key).map(|pair| &*pair.1)
+}
+
+fn switch(value: &str) -> Result<bool> {
+    match &*value.to_ascii_lowercase() {
+        "1" | "true" | "on" => Ok(true),
+        "0" | "false" | "off" => Ok(false),
+        _ => bail!("valid values are 1, 0, true, false, on and off"),
+    }
+}
+
+/// These files are written at release, when it is too late to tell the caller, so the path is checked now.
+fn output_file(value: &str) -> Result<Option<PathBuf>> {
+    if value.is_empty() {
+        return Ok(None);
+    }
+    let path = std::path::absolute(value)?;
+    ensure!(path.to_str().is_some(), "the full path, {}, must be UTF-8", path.display());
+    ensure!(!path.is_dir() && path.parent().is_some_and(Path::is_dir), "it must name a file in a folder that exists");
+    Ok(Some(path))
+}
+
+fn serialize_arch<S: Serializer>(arch: &u32, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(&arch_name(*arch))
+}
+
+fn serialize_path<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(&path.display())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(provider: &[(&str, &str)], variables: &[(&str, &str)]) -> Result<(Options, Vec<String>)> {
+        let own = |pairs: &[(&str, &str)]| pairs.iter().map(|&(k, v)| (k.into(), v.into())).collect::<Vec<_>>();
+        Options::parse(90, &own(provider), &own(variables))
+    }
+
+    fn error(provider: &[(&str, &str)], variables: &[(&str, &str)]) -> String {
+        format!("{:#}", parse(provider, variables).unwrap_err())
+    }
+
+    #[test]
+    fn switches_take_every_spelling() {
+        for (value, expected) in [("1", true), ("TRUE", true), ("On", true), ("0", false), ("False", false)] {
+            assert_eq!(parse(&[("fusion", value)], &[]).unwrap().0.fusion, expected);
+            assert_eq!(parse(&[], &[("NIBBLE_BATCH_INVARIANT", value)]).unwrap().0.batch_invariant, expected);
+        }
+    }
+
+    #[test]
+    fn provider_options_and_first_names_win() {
+        let prefetch = |provider, variables| parse(provider, variables).unwrap().0.prefetch;
+        assert!(!prefetch(&[], &[(PREFETCH_ALIAS, "off")]));
+        assert!(prefetch(&[], &[("NIBBLE_PREFETCH", "1"), (PREFETCH_ALIAS, "0")]));
+        assert!(prefetch(&[("prefetch", "1")], &[("NIBBLE_PREFETCH", "0")]));
+        let graphs = |provider, variables| parse(provider, variables).unwrap().0.graphs;
+        assert!(!graphs(&[(GRAPHS_ALIAS, "0")], &[("NIBBLE_GRAPHS", "1")]));
+        assert!(graphs(&[("graphs", "1"), (GRAPHS_ALIAS, "0")], &[]));
+    }
+
+    #[test]
+    fn errors_list_what_is_valid() {
+        assert!(error(&[("prefetc", "1")], &[]).contains("'prefetc'; the options are graphs, prefetch"));
+        assert!(error(&[], &[("NIBBLE_GRAPHS", "yes")]).contains("'yes' for NIBBLE_GRAPHS: valid values are 1, 0"));
+        assert!(error(&[("arch", "sm_75")], &[]).contains("sm_80 and the GPU's own, sm_90"));
+        assert!(error(&[("gemm", "tuned")], &[]).contains("not available"));
+        assert!(error(&[("graph_cache", "0")], &[]).contains("from 1 up"));
+        assert!(error(&[("stats_file", "/no/such/folder/stats")], &[]).contains("folder that exists"));
+    }
+
+    #[test]
+    fn only_unknown_variables_get_a_warning() {
+        let variables = [("NIBBLE_PREFECTH", "0"), ("NIBBLE_DEVICE", "emulator"), ("NIBBLE_GRAPHS", ""), ("A", "")];
+        let (options, warnings) = parse(&[], &variables).unwrap();
+        assert!(options.prefetch && options.graphs);
+        assert_eq!(warnings.len(), 1);
+        assert!(warnings[0].contains("NIBBLE_PREFECTH"));
+    }
+
+    #[test]
+    fn sm_80_holds_the_target_to_a_consumer_card() {
+        let hopper = DeviceInfo {
+            name: String::new(),
+            driver: String::new(),
+            arch: 90,
+            multiprocessors: 132,
+            shared_per_block: 227 << 10,
+            shared_per_multiprocessor: 228 << 10,
+            warpgroup_mma: true,
+        };
+        let limits = |arch| {
+            let target = parse(&[("arch", arch)], &[]).unwrap().0.target(&hopper);
+            (target.arch, target.shared_per_block >> 10, target.shared_per_multiprocessor >> 10, target.warpgroup_mma)
+        };
+        assert_eq!(limits("sm_80"), (80, 99, 100, false));
+        assert_eq!(limits("sm_90"), (90, 227, 228, true));
+    }
+}

@@ -1,0 +1,167 @@
+//! The engine's side of one `InferenceSession`.
+
+use std::fs::OpenOptions;
+use std::io::Write;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+
+use anyhow::{Context, Result};
+use nibble_device::Device;
+use nibble_graph::Graph;
+use nibble_ops::Target;
+
+use crate::faults::Faults;
+use crate::kernels::Kernels;
+use crate::memory::Arena;
+use crate::model::Model;
+use crate::options::arch_name;
+use crate::profile::Profile;
+use crate::program::{Program, Shared};
+use crate::statistics::{Counts, Statistics, Versions};
+use crate::{Arguments, Declined, Options, RunMode, lock};
+
+/// Oldest first.
+static LIVE: Mutex<Vec<Weak<Session>>> = Mutex::new(Vec::new());
+static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+
+/// The runtime that a session works for.
+pub struct Host {
+    pub version: String,
+    pub warn: Box<dyn Fn(&str) + Send + Sync>,
+}
+
+/// A graph that a session has loaded.
+#[derive(Clone, Copy, Debug)]
+pub struct ProgramId(usize);
+
+/// Any thread may call; steps take turns.
+pub struct Session {
+    id: u64,
+    options: Options,
+    target: Target,
+    versions: Versions,
+    warn: Box<dyn Fn(&str) + Send + Sync>,
+    state: Mutex<State>,
+    /// Apart from `state`, so that reading statistics never waits for a step.
+    counts: Mutex<Counts>,
+}
+
+struct State {
+    programs: Vec<Program>,
+    shared: Shared,
+}
+
+impl Session {
+    pub fn new(device: Arc<dyn Device>, options: Options, host: Host) -> Result<Arc<Self>> {
+        let info = device.info();
+        let target = options.target(info);
+        let versions = Versions {
+            name: info.name.clone(),
+            arch: arch_name(info.arch),
+            driver: info.driver.clone(),
+            ort: host.version,
+            nibble: env!("CARGO_PKG_VERSION"),
+        };
+        let shared = Shared {
+            target: target.clone(),
+            kernels: Kernels::new(device.clone(), target.arch, options.cache_dir.clone()),
+            faults: Faults::new(&device)?,
+            arena: Arena::default(),
+            profile: options.profile.is_some().then(Profile::new),
+            device,
+        };
+        let state = Mutex::new(State { programs: Vec::new(), shared });
+        let mut live = lock(&LIVE);
+        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
+        let session =
+            Arc::new(Self { id, options, target, versions, warn: host.warn, state, counts: Mutex::default() });
+        live.retain(|session| session.strong_count() > 0);
+        live.push(Arc::downgrade(&session));
+        Ok(session)
+    }
+
+    pub fn target(&self) -> &Target {
+        &self.target
+    }
+
+    pub fn declined(&self) -> Declined {
+        lock(&self.counts).declined.clone()
+    }
+
+    pub fn set_declined(&self, declined: Declined) {
+        lock(&self.counts).declined = declined;
+    }
+
+    /// Loads one group of claimed nodes. The graph's constants are not needed afterwards.
+    pub fn load(&self, graph: Graph<'_>) -> Result<ProgramId> {
+        let State { programs, shared } = &mut *lock(&self.state);
+        let model = Model::load(graph, &shared.device, &self.target, &self.options.cache_dir)?;
+        lock(&self.counts).weight_bytes += model.weights.bytes();
+        programs.push(Program::new(programs.len(), model, &self.options));
+        Ok(ProgramId(programs.len() - 1))
+    }
+
+    /// Runs one step.
+    pub fn run(&self, program: ProgramId, arguments: &mut dyn Arguments, mode: RunMode) -> Result<()> {
+        let State { programs, shared } = &mut *lock(&self.state);
+        shared.faults.check().context("an earlier run, which did not synchronise, failed")?;
+        let program = &mut programs[program.0];
+        let outcome = program.step(shared, arguments, mode.graphs);
+        // Counting happens while the device is busy.
+        let mut counts = lock(&self.counts);
+        counts.arena_bytes = shared.arena.bytes();
+        let outcome = outcome?;
+        let first_fallback = counts.add_step(&outcome, &program.binding.origins, &shared.kernels.names);
+        drop(counts);
+        if let Some(reason) = outcome.fallback.filter(|_| first_fallback) {
+            (self.warn)(&format!("running without a CUDA graph, with the same results but more slowly: {reason}"));
+        }
+        if mode.synchronize {
+            shared.device.synchronize()?;
+            shared.faults.check()?;
+        }
+        Ok(())
+    }
+
+    /// Waits for queued steps and reports their faults.
+    pub fn synchronize(&self) -> Result<()> {
+        let state = lock(&self.state);
+        state.shared.device.synchronize()?;
+        state.shared.faults.check()
+    }
+
+    /// Reports a fault that queued steps have raised so far, without waiting for them otherwise.
+    pub fn poll(&self) -> Result<()> {
+        lock(&self.state).shared.faults.check()
+    }
+
+    /// One JSON object.
+    pub fn statistics(&self) -> String {
+        let counts = &*lock(&self.counts);
+        let statistics = Statistics { session: self.id, counts, options: &self.options, device: &self.versions };
+        serde_json::to_string(&statistics).expect("statistics have only string keys and UTF-8 paths")
+    }
+
+    /// Waits for queued steps and writes the statistics and the profile. Returns everything that went wrong.
+    pub fn finish(&self) -> Vec<anyhow::Error> {
+        let mut results = vec![self.synchronize()];
+        if let Some(path) = &self.options.stats_file {
+            // One write, so that the lines of several processes do not mix.
+            let line = self.statistics() + "\n";
+            let file = OpenOptions::new().create(true).append(true).open(path);
+            let written = file.and_then(|mut file| file.write_all(line.as_bytes()));
+            results.push(written.with_context(|| format!("cannot write statistics to {}", path.display())));
+        }
+        if let (Some(path), Some(profile)) = (&self.options.profile, &lock(&self.state).shared.profile) {
+            let written = profile.write(path, self.id);
+            results.push(written.with_context(|| format!("cannot write the profile to {}", path.display())));
+        }
+        results.into_iter().filter_map(Result::err).collect()
+    }
+}
+
+/// A JSON array with the statistics of every live session, oldest first.
+pub fn live_statistics() -> String {
+    let sessions: Vec<Arc<Session>> = lock(&LIVE).iter().filter_map(Weak::upgrade).collect();
+    format!("[{}]", sessions.iter().map(|session| session.statistics()).collect::<Vec<_>>().join(","))
+}

@@ -1,0 +1,84 @@
+//! Counts the engine's allocations apart from the emulator's, and makes patches fail on demand.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use nibble_device::{Address, Device, DeviceInfo, Kernel, KernelSpec, Launch, MappedMemory, Recording, TensorMap};
+
+thread_local! {
+    pub static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
+    pub static FAIL_PATCHES: Cell<bool> = const { Cell::new(false) };
+}
+
+struct Counting;
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+// SAFETY: the system's allocator does the work.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the conditions are the caller's.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
+        // SAFETY: the conditions are the caller's.
+        unsafe { System.dealloc(memory, layout) }
+    }
+}
+
+fn uncounted<T>(work: impl FnOnce() -> T) -> T {
+    let before = ALLOCATIONS.get();
+    let result = work();
+    ALLOCATIONS.set(before);
+    result
+}
+
+pub struct Spy<T>(pub T);
+
+macro_rules! forward {
+    ($($name:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {
+        $(fn $name(&self, $($argument: $type),*) -> $result {
+            uncounted(|| self.0.$name($($argument),*))
+        })*
+    };
+}
+
+impl Device for Spy<Arc<dyn Device>> {
+    forward! {
+        info() -> &DeviceInfo;
+        allocate(bytes: usize) -> Result<Address>;
+        free(address: Address) -> Result<()>;
+        allocate_mapped(words: usize) -> Result<Box<dyn MappedMemory>>;
+        upload(to: Address, from: &[u8]) -> Result<()>;
+        download(to: &mut [u8], from: Address) -> Result<()>;
+        copy(to: Address, from: Address, bytes: usize) -> Result<()>;
+        zero(to: Address, bytes: usize) -> Result<()>;
+        compile(specs: &[&KernelSpec], arch: u32, cache_dir: &Path) -> Result<Vec<Kernel>>;
+        encode_tensor_map(base: Address, map: &TensorMap) -> Result<[u8; 128]>;
+        launch(launches: &[Launch]) -> Result<()>;
+        launch_timed(launches: &[Launch]) -> Result<Vec<Duration>>;
+        synchronize() -> Result<()>;
+    }
+
+    fn record(&self, launches: &[Launch]) -> Result<Box<dyn Recording>> {
+        Ok(Box::new(Spy(self.0.record(launches)?)))
+    }
+}
+
+impl Recording for Spy<Box<dyn Recording>> {
+    fn patch(&mut self, index: usize, launch: &Launch) -> Result<()> {
+        ensure!(!FAIL_PATCHES.get(), "refused");
+        uncounted(|| self.0.patch(index, launch))
+    }
+
+    fn replay(&mut self) -> Result<()> {
+        uncounted(|| self.0.replay())
+    }
+}

@@ -1,0 +1,75 @@
+//! The C functions that the library exports for its users. `docs/options.md` describes them.
+
+use std::ffi::{c_char, c_int};
+use std::sync::PoisonError;
+
+use anyhow::Context;
+
+use crate::api::catch;
+use crate::devices::{Backend, Offer};
+use crate::factory::LAST_ERROR;
+
+/// # Safety
+/// `buffer` is null or has room for `capacity` bytes.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn nibble_stats_json(buffer: *mut c_char, capacity: usize) -> usize {
+    let json = catch(|| Ok(nibble_engine::live_statistics())).unwrap_or_default();
+    // SAFETY: by this function's condition.
+    unsafe { copy_out(&json, buffer, capacity) }
+}
+
+/// # Safety
+/// `buffer` is null or has room for `capacity` bytes.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn nibble_last_error(buffer: *mut c_char, capacity: usize) -> usize {
+    // SAFETY: by this function's condition.
+    unsafe { copy_out(&LAST_ERROR.lock().unwrap_or_else(PoisonError::into_inner), buffer, capacity) }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nibble_read_speed(ordinal: c_int) -> f64 {
+    let measure = || {
+        let offer = Offer::all()?.into_iter().find(|offer| Ok(offer.ordinal) == ordinal.try_into());
+        let offer = offer.with_context(|| format!("there is no device {ordinal}"))?;
+        // Far more than a GPU's cache holds; the emulator only has to give a figure.
+        let bytes = if offer.backend == Backend::Cuda { 2 << 30 } else { 4 << 20 };
+        let named = std::env::var_os("NIBBLE_CACHE_DIR").filter(|path| !path.is_empty());
+        let cache_dir = named.map_or_else(nibble_engine::default_cache_dir, Into::into);
+        nibble_engine::read_speed(offer.open()?, bytes, &cache_dir)
+    };
+    catch(measure).unwrap_or_else(|error| {
+        *LAST_ERROR.lock().unwrap_or_else(PoisonError::into_inner) = format!("{error:#}");
+        0.0
+    })
+}
+
+/// As `snprintf`: writes what fits and a NUL, and returns the full length.
+///
+/// # Safety
+/// `buffer` is null or has room for `capacity` bytes.
+unsafe fn copy_out(text: &str, buffer: *mut c_char, capacity: usize) -> usize {
+    if !buffer.is_null() && capacity > 0 {
+        let length = text.len().min(capacity - 1);
+        // SAFETY: `length + 1` is at most `capacity`.
+        unsafe {
+            buffer.copy_from_nonoverlapping(text.as_ptr().cast(), length);
+            *buffer.add(length) = 0;
+        }
+    }
+    text.len()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_is_cut_to_the_buffer_and_terminated() {
+        for (capacity, expected) in [(0, b"#####"), (1, b"\0####"), (3, b"ab\0##"), (5, b"abc\0#")] {
+            let mut buffer = *b"#####";
+            // SAFETY: the buffer has five bytes.
+            assert_eq!(unsafe { copy_out("abc", buffer.as_mut_ptr().cast(), capacity) }, 3);
+            assert_eq!(&buffer, expected);
+        }
+    }
+}

@@ -1,0 +1,234 @@
+//! Registration, and the factory that offers devices and makes a provider for each session.
+
+use std::ffi::c_char;
+use std::ptr::{null, null_mut};
+use std::sync::{Mutex, PoisonError};
+
+use anyhow::{Context, Result, bail, ensure};
+use ort_sys::{
+    OrtAllocator, OrtApiBase, OrtEpDevice, OrtErrorCode, OrtHardwareDevice, OrtHardwareDeviceType, OrtKeyValuePairs,
+    OrtLogger, OrtMemoryInfo, OrtSessionOptions, OrtStatusPtr,
+};
+
+use crate::NAME;
+use crate::abi::{OrtDataTransferImpl, OrtEp, OrtEpFactory, VERSION};
+use crate::allocator::Allocator;
+use crate::api::{self, Logger, c_string, catch, check, guard, ort, result_of, runtime, slice, text};
+use crate::devices::{Offer, VENDOR_ID};
+use crate::provider::Provider;
+use crate::transfer::{Location, Transfer};
+
+/// ONNX Runtime's name for a GPU's ordinal, in device metadata and among provider options.
+const DEVICE_ID: &str = "device_id";
+
+/// Why the last registration offered no device, or a measurement since then failed. Otherwise empty.
+pub static LAST_ERROR: Mutex<String> = Mutex::new(String::new());
+
+/// Never freed: sessions and tensors may outlive the registration.
+#[repr(C)]
+struct Factory {
+    base: OrtEpFactory,
+    allocators: &'static [Allocator],
+    transfer: Transfer,
+}
+
+/// The entry point that ONNX Runtime calls when the library is registered.
+///
+/// # Safety
+/// The arguments are as `CreateEpApiFactoriesFn` describes them.
+#[unsafe(no_mangle)]
+unsafe extern "system" fn CreateEpFactories(
+    _registered_name: *const c_char,
+    base: *const OrtApiBase,
+    _logger: *const OrtLogger,
+    factories: *mut *mut OrtEpFactory,
+    capacity: usize,
+    count: *mut usize,
+) -> OrtStatusPtr {
+    let result = catch(|| {
+        ensure!(capacity > 0, "ONNX Runtime left no room for a factory");
+        // SAFETY: by this function's conditions.
+        unsafe {
+            api::connect(&*base)?;
+            *factories = Box::into_raw(Box::new(Factory::new()?)).cast();
+            *count = 1;
+        }
+        Ok(())
+    });
+    let reason = result.as_ref().err().map(|error| format!("{error:#}"));
+    *LAST_ERROR.lock().unwrap_or_else(PoisonError::into_inner) = reason.unwrap_or_default();
+    let Err(error) = result else { return OrtStatusPtr::default() };
+    // SAFETY: `CreateStatus` is in version 1 of the table, so this works even if the runtime is too old. Only that field
+    // is read.
+    unsafe { ((*((*base).GetApi)(1)).CreateStatus)(OrtErrorCode::ORT_FAIL, api::message(&error).as_ptr()) }
+}
+
+#[unsafe(no_mangle)]
+extern "system" fn ReleaseEpFactory(_: *mut OrtEpFactory) -> OrtStatusPtr {
+    OrtStatusPtr::default()
+}
+
+impl Factory {
+    fn new() -> Result<Self> {
+        let base = OrtEpFactory {
+            ort_version_supported: VERSION,
+            GetName: name,
+            GetVendor: vendor,
+            GetSupportedDevices: supported_devices,
+            CreateEp: create_ep,
+            ReleaseEp: release_ep,
+            GetVendorId: vendor_id,
+            GetVersion: version,
+            ValidateCompiledModelCompatibilityInfo: None,
+            CreateAllocator: create_allocator,
+            ReleaseAllocator: release_allocator,
+            CreateDataTransfer: create_data_transfer,
+            IsStreamAware: is_stream_aware,
+            rest: [None; 7],
+        };
+        let allocators = Offer::all()?.into_iter().map(Allocator::new).collect::<Result<Vec<_>>>()?.leak();
+        Ok(Self { base, allocators, transfer: Transfer::new(allocators) })
+    }
+
+    /// The device for a session that was given `listed`: the one that the option `device_id` names, or else the first.
+    fn choose(&self, listed: &[String], options: &mut Vec<(String, String)>) -> Result<&'static Offer> {
+        let wanted = options.iter().position(|(key, _)| key == DEVICE_ID).map(|index| options.remove(index).1);
+        if let Some(wanted) = wanted.as_ref().filter(|wanted| !listed.contains(wanted)) {
+            bail!("bad value '{wanted}' for the option {DEVICE_ID}: the session was given {}", listed.join(", "));
+        }
+        let id = wanted.as_ref().or(listed.first()).context("the session was given no device")?;
+        let mut offers = self.allocators.iter().map(|allocator| &allocator.offer);
+        offers.find(|offer| offer.ordinal.to_string() == *id).context("the session was given an unknown device")
+    }
+}
+
+extern "system" fn name(_: *const OrtEpFactory) -> *const c_char {
+    NAME.as_ptr()
+}
+
+extern "system" fn vendor(_: *const OrtEpFactory) -> *const c_char {
+    c"Nibble".as_ptr()
+}
+
+extern "system" fn vendor_id(_: *const OrtEpFactory) -> u32 {
+    VENDOR_ID
+}
+
+extern "system" fn version(_: *const OrtEpFactory) -> *const c_char {
+    concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
+}
+
+extern "system" fn is_stream_aware(_: *const OrtEpFactory) -> bool {
+    false
+}
+
+/// Ignores the hardware that ONNX Runtime found: it misses GPUs in containers, and does not know CUDA's ordinals.
+unsafe extern "system" fn supported_devices(
+    this: *mut OrtEpFactory,
+    _found: *const *const OrtHardwareDevice,
+    _found_count: usize,
+    devices: *mut *mut OrtEpDevice,
+    capacity: usize,
+    count: *mut usize,
+) -> OrtStatusPtr {
+    // SAFETY: `this` is the first field of a `Factory`, and `devices` has room for `capacity`.
+    guard(|| unsafe {
+        *count = 0;
+        for allocator in (*this.cast::<Factory>()).allocators.iter().take(capacity) {
+            *devices.add(*count) = create_device(this, allocator)?;
+            *count += 1;
+        }
+        Ok(())
+    })
+}
+
+fn create_device(factory: *mut OrtEpFactory, allocator: &'static Allocator) -> Result<*mut OrtEpDevice> {
+    let (api, ep, gpu) = (runtime().api, runtime().ep, OrtHardwareDeviceType::OrtHardwareDeviceType_GPU);
+    let mut metadata = null_mut();
+    // SAFETY: the metadata is copied. The factory, the hardware device and the memory info are never freed.
+    unsafe {
+        (api.CreateKeyValuePairs)(&mut metadata);
+        for (key, value) in [(DEVICE_ID, &allocator.offer.ordinal.to_string()), ("name", &allocator.offer.name)] {
+            (api.AddKeyValuePair)(metadata, c_string(key).as_ptr(), c_string(value).as_ptr());
+        }
+        let device = result_of(|out| (ep.CreateHardwareDevice)(gpu, VENDOR_ID, 0, c"NVIDIA".as_ptr(), metadata, out))
+            .and_then(|hardware| result_of(|out| (ep.CreateEpDevice)(factory, hardware, metadata, null(), out)));
+        (api.ReleaseKeyValuePairs)(metadata);
+        let device = device?;
+        check((ep.EpDevice_AddAllocatorInfo)(device, allocator.memory_info))?;
+        Ok(device)
+    }
+}
+
+unsafe extern "system" fn create_ep(
+    this: *mut OrtEpFactory,
+    _devices: *const *const OrtHardwareDevice,
+    metadata: *const *const OrtKeyValuePairs,
+    count: usize,
+    session_options: *const OrtSessionOptions,
+    logger: *const OrtLogger,
+    provider: *mut *mut OrtEp,
+) -> OrtStatusPtr {
+    // SAFETY: `this` is the first field of a `Factory`, `metadata` has `count` entries, and the session owns the logger.
+    guard(|| unsafe {
+        let key = c_string(DEVICE_ID);
+        let device_id = |&pairs| text((runtime().api.GetKeyValue)(pairs, key.as_ptr()));
+        let listed: Vec<String> = slice(metadata, count).iter().map(device_id).collect();
+        let mut options = provider_options(session_options)?;
+        let offer = (*this.cast::<Factory>()).choose(&listed, &mut options);
+        *provider = Box::into_raw(Box::new(Provider::new(offer, &options, Logger::new(logger)))).cast();
+        Ok(())
+    })
+}
+
+/// # Safety
+/// `session_options` is valid.
+unsafe fn provider_options(session_options: *const OrtSessionOptions) -> Result<Vec<(String, String)>> {
+    let prefix = format!("ep.{}.", NAME.to_string_lossy().to_lowercase());
+    let (mut keys, mut values, mut count) = (null(), null(), 0);
+    // SAFETY: the strings are copied before their owner is released.
+    unsafe {
+        let entries = ort!(GetSessionOptionsConfigEntries(session_options) => _)?;
+        (runtime().api.GetKeyValuePairs)(entries, &mut keys, &mut values, &mut count);
+        let own = |(&key, &value)| Some((text(key).strip_prefix(&prefix)?.to_owned(), text(value)));
+        let options = slice(keys, count).iter().zip(slice(values, count)).filter_map(own).collect();
+        (runtime().api.ReleaseKeyValuePairs)(entries);
+        Ok(options)
+    }
+}
+
+unsafe extern "system" fn release_ep(_: *mut OrtEpFactory, provider: *mut OrtEp) {
+    // SAFETY: `provider` came from `create_ep` and is released once.
+    let provider = unsafe { Box::from_raw(provider.cast::<Provider>()) };
+    for error in catch(|| Ok(provider.finish())).unwrap_or_else(|panic| vec![panic]) {
+        api::warn_without_logger(&format!("{error:#}"));
+    }
+}
+
+unsafe extern "system" fn create_allocator(
+    this: *mut OrtEpFactory,
+    memory_info: *const OrtMemoryInfo,
+    _options: *const OrtKeyValuePairs,
+    allocator: *mut *mut OrtAllocator,
+) -> OrtStatusPtr {
+    // SAFETY: `this` is the first field of a `Factory`, and an `Allocator` starts with an `OrtAllocator`.
+    guard(|| unsafe {
+        let memory = (runtime().ep.MemoryInfo_GetMemoryDevice)(memory_info);
+        let Some(Location::Device(own)) = (*this.cast::<Factory>()).transfer.locate(memory) else {
+            bail!("an allocator was asked for memory that is not a device's");
+        };
+        *allocator = std::ptr::from_ref(own).cast_mut().cast();
+        Ok(())
+    })
+}
+
+extern "system" fn release_allocator(_: *mut OrtEpFactory, _: *mut OrtAllocator) {}
+
+unsafe extern "system" fn create_data_transfer(
+    this: *mut OrtEpFactory,
+    transfer: *mut *mut OrtDataTransferImpl,
+) -> OrtStatusPtr {
+    // SAFETY: `this` is the first field of a `Factory`, and a `Transfer` starts with an `OrtDataTransferImpl`.
+    unsafe { *transfer = (&raw mut (*this.cast::<Factory>()).transfer).cast() };
+    OrtStatusPtr::default()
+}

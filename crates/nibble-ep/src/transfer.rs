@@ -1,0 +1,133 @@
+//! Copies of tensors to, from and between devices. They follow the work that is queued, and are done on return.
+
+use std::ffi::c_void;
+
+use anyhow::{Context, Result, bail, ensure};
+use ort_sys::{OrtDeviceMemoryType, OrtMemoryInfoDeviceType, OrtStatusPtr, OrtValue};
+
+use crate::abi::{OrtDataTransferImpl, OrtMemoryDevice, VERSION};
+use crate::allocator::{Allocator, address_of};
+use crate::api::{guard, ort, runtime, slice};
+use crate::devices::{Offer, VENDOR_ID};
+
+#[repr(C)]
+pub struct Transfer {
+    base: OrtDataTransferImpl,
+    allocators: &'static [Allocator],
+}
+
+#[derive(Clone, Copy)]
+pub enum Location {
+    Host,
+    Device(&'static Allocator),
+}
+
+impl Transfer {
+    pub fn new(allocators: &'static [Allocator]) -> Self {
+        let base = OrtDataTransferImpl {
+            ort_version_supported: VERSION,
+            Release: release,
+            CanCopy: can_copy,
+            CopyTensors: copy_tensors,
+        };
+        Self { base, allocators }
+    }
+
+    /// `None` for another provider's device.
+    ///
+    /// # Safety
+    /// `memory` is valid.
+    pub unsafe fn locate(&self, memory: *const OrtMemoryDevice) -> Option<Location> {
+        let ep = runtime().ep;
+        // SAFETY: by this function's condition.
+        let (kind, access, vendor, ordinal) = unsafe {
+            let (kind, access) = ((ep.MemoryDevice_GetDeviceType)(memory), (ep.MemoryDevice_GetMemoryType)(memory));
+            (kind, access, (ep.MemoryDevice_GetVendorId)(memory), (ep.MemoryDevice_GetDeviceId)(memory))
+        };
+        if kind == OrtMemoryInfoDeviceType::OrtMemoryInfoDeviceType_CPU as i32
+            || access == OrtDeviceMemoryType::OrtDeviceMemoryType_HOST_ACCESSIBLE as i32
+        {
+            return Some(Location::Host);
+        }
+        let is_gpu = kind == OrtMemoryInfoDeviceType::OrtMemoryInfoDeviceType_GPU as i32 && vendor == VENDOR_ID;
+        self.allocators.iter().find(|own| is_gpu && own.offer.ordinal == ordinal as usize).map(Location::Device)
+    }
+
+    /// Returns the device on which the copy may still be running.
+    ///
+    /// # Safety
+    /// Both values are valid, and nothing else uses `to`.
+    unsafe fn copy(&self, to: *mut OrtValue, from: *const OrtValue) -> Result<Option<&'static Offer>> {
+        let describe = |value: *const OrtValue| -> Result<_> {
+            // SAFETY: by this function's conditions.
+            unsafe {
+                let location = self.locate((runtime().ep.Value_GetMemoryDevice)(value));
+                let bytes = ort!(GetTensorSizeInBytes(value) => _)?;
+                let address = address_of(ort!(GetTensorData(value) => _)?.cast(), bytes == 0)?;
+                Ok((location.context("a tensor is on another provider's device")?, address, bytes))
+            }
+        };
+        let ((target, to, room), (source, from, bytes)) = (describe(to)?, describe(from)?);
+        ensure!(room == bytes, "cannot copy a tensor of {bytes} bytes into one of {room}");
+        if bytes == 0 {
+            return Ok(None);
+        }
+        let (target, source) = match (target, source) {
+            (Location::Host, Location::Host) => bail!("neither tensor is on a device"),
+            (Location::Host, Location::Device(source)) => {
+                // SAFETY: `to` is a host tensor of this size.
+                let to = unsafe { std::slice::from_raw_parts_mut(to as *mut u8, bytes) };
+                return source.offer.open()?.download(to, from).map(|()| None);
+            }
+            (Location::Device(target), source) => (&target.offer, source),
+        };
+        match source {
+            // SAFETY: `from` is a host tensor of this size.
+            Location::Host => target.open()?.upload(to, unsafe { slice(from as *const u8, bytes) })?,
+            Location::Device(source) if source.offer.ordinal == target.ordinal => {
+                if to != from {
+                    target.open()?.copy(to, from, bytes)?;
+                }
+            }
+            Location::Device(source) => {
+                let mut staged = vec![0; bytes];
+                source.offer.open()?.download(&mut staged, from)?;
+                target.open()?.upload(to, &staged)?;
+            }
+        }
+        Ok(Some(target))
+    }
+}
+
+/// The factory owns the one `Transfer`.
+extern "system" fn release(_: *mut OrtDataTransferImpl) {}
+
+unsafe extern "system" fn can_copy(
+    this: *const OrtDataTransferImpl,
+    from: *const OrtMemoryDevice,
+    to: *const OrtMemoryDevice,
+) -> bool {
+    // SAFETY: `this` is the first field of a `Transfer`.
+    let ends = [from, to].map(|memory| unsafe { (*this.cast::<Transfer>()).locate(memory) });
+    matches!(ends, [Some(Location::Device(_)), Some(_)] | [Some(_), Some(Location::Device(_))])
+}
+
+unsafe extern "system" fn copy_tensors(
+    this: *mut OrtDataTransferImpl,
+    from: *const *const OrtValue,
+    to: *const *mut OrtValue,
+    _streams: *mut *mut c_void,
+    count: usize,
+) -> OrtStatusPtr {
+    guard(|| {
+        // SAFETY: `this` is the first field of a `Transfer`, and both lists hold `count` values.
+        let (this, from, to) = unsafe { (&*this.cast::<Transfer>(), slice(from, count), slice(to, count)) };
+        let mut busy: Vec<&Offer> = Vec::new();
+        for (&to, &from) in to.iter().zip(from) {
+            // SAFETY: ONNX Runtime lends the values for this copy.
+            busy.extend(unsafe { this.copy(to, from)? });
+        }
+        busy.dedup_by_key(|offer| offer.ordinal);
+        busy.iter().try_for_each(|offer| offer.open()?.synchronize())
+    })
+}
