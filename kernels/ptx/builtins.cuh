@@ -38,3 +38,9 @@ DEVICE u32 take_ticket(u32* counter) {
 }
 
 DEVICE void fence_system() { __threadfence_system(); }
+
+// Hides where a value comes from, so that what follows from it is not hoisted out of a loop and held in registers.
+DEVICE int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}

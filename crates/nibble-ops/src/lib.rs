@@ -1,20 +1,25 @@
 //! Operators. Each validates its node at load and, for given input shapes, returns launches as data.
 
+mod attention;
 mod call;
 mod dequantize;
 mod elementwise;
 mod gather;
+mod knob;
 mod known;
 mod layer_norm;
 mod layout;
+mod linear;
 mod matmul;
 mod matmul_nbits;
+mod norm;
 mod op;
 mod planner;
 mod reduce;
 mod registry;
 mod rotary;
 mod slicing;
+mod store;
 mod strided;
 mod target;
 mod tensor;
@@ -25,8 +30,7 @@ pub use call::{Arg, Call, Check};
 pub use op::Op;
 pub use planner::{NodePlan, Planner};
 pub use registry::{check, parse, prepare};
+pub use store::WeightStore;
 pub use target::Target;
 pub use tensor::{Buffer, Place, Tensor};
 pub(crate) use types::c_type;
-
-pub struct WeightStore;

@@ -20,4 +20,11 @@ impl Target {
     pub fn overlaps(&self) -> bool {
         self.prefetch && self.arch >= 90
     }
+
+    /// The shared memory of a block in the decode chain. Two such blocks fit on a multiprocessor where it has room for
+    /// overlap, beside a small kernel's, and never three: so each launch puts exactly one block on each.
+    pub(crate) fn half_shared(&self) -> usize {
+        const HOPPER_HALF: usize = 111 << 10;
+        self.shared_per_block.min(HOPPER_HALF)
+    }
 }

@@ -1,0 +1,51 @@
+//! The many-token kernels, `kernels/attention/prefill*.cu`.
+
+use anyhow::{Result, ensure};
+use nibble_device::TensorMap;
+
+use super::CHUNK_TILES;
+use super::problem::Problem;
+use crate::knob::knob;
+use crate::strided::blocks;
+use crate::{Arg, Call, Place, Planner};
+
+pub(super) fn plan(planner: &mut Planner<'_>, problem: &Problem, queries: Place) -> Result<()> {
+    let target = planner.target;
+    let heads = blocks(problem.batch * problem.settings.heads, 1)?;
+    if target.warpgroup_mma && !target.batch_invariant && matches!(problem.head_size, 64 | 128) && knob("FLASH", 1) == 1
+    {
+        return plan_hopper(planner, problem, queries, heads);
+    }
+    let warps = if heads * problem.tokens.div_ceil(128) >= target.multiprocessors { 8 } else { 4 };
+    let runs = problem.tokens.div_ceil(16 * warps);
+    ensure!(runs <= 65535, "a step has {} tokens, and the limit is {}", problem.tokens, 65535 * 16 * warps);
+    let kernel = problem
+        .with_softmax(problem.kernel("attention/prefill.cu", "attention_prefill"))
+        .with("WARPS", warps)
+        .with("CHUNK_TILES", if target.batch_invariant { CHUNK_TILES } else { 0 });
+    let call = Call::new(kernel, [heads, runs, 1], 32 * warps)
+        .shared(2 * problem.tile_keys() * problem.row_bytes())
+        .traffic(problem.traffic());
+    planner.launch(problem.append_scoring(problem.append(call)).reads(queries).writes_vectors(problem.y));
+    Ok(())
+}
+
+fn plan_hopper(planner: &mut Planner<'_>, problem: &Problem, queries: Place, heads: usize) -> Result<()> {
+    const STAGES: usize = 3;
+    let tasks = blocks(heads * problem.tokens.div_ceil(128), 1)?;
+    let kernel = problem.kernel("attention/prefill_wgmma.cu", "attention_prefill_wgmma");
+    let kernel = problem.with_softmax(kernel).with("STAGES", STAGES).with("PING_PONG", knob("PING_PONG", 1));
+    let (head_size, rows) = (problem.head_size as u64, problem.cache_rows as u64);
+    let map = TensorMap {
+        dims: vec![head_size, rows, (problem.batch * problem.settings.kv_heads) as u64],
+        strides: vec![head_size * 2, rows * head_size * 2],
+        tile: vec![64, problem.tile_keys() as u32, 1],
+    };
+    let call = Call::new(kernel, [tasks.min(planner.target.multiprocessors), 1, 1], 384)
+        .shared(2 * STAGES * (problem.tile_keys() * problem.head_size * 2 + 16))
+        .traffic(problem.traffic());
+    let call =
+        problem.caches.into_iter().fold(call, |call, place| call.arg(Arg::TensorMap { place, map: map.clone() }));
+    planner.launch(problem.append_scoring(problem.append(call)).reads(queries).writes_vectors(problem.y));
+    Ok(())
+}

@@ -1,0 +1,191 @@
+//! One step of one attention node: its checked shapes and places, and the kernel arguments made of them.
+
+use std::f32::consts::LOG2_E;
+
+use anyhow::{Result, bail, ensure};
+use nibble_device::KernelSpec;
+
+use super::settings::{MOST_HEAD_SIZE, Settings, slot};
+use crate::{Buffer, Call, Place, Planner, Tensor, c_type};
+
+/// A matrix with a row for each token: its place, and its row stride in elements.
+pub(super) type Rows = (Place, usize);
+
+pub(super) struct Problem {
+    pub settings: Settings,
+    pub batch: usize,
+    pub tokens: usize,
+    pub head_size: usize,
+    pub cache_rows: usize,
+    /// The present keys and values.
+    pub caches: [Place; 2],
+    pub spans: Place,
+    /// Q, K and V.
+    pub projections: [Rows; 3],
+    /// Rotated channels, or 0.
+    rotary: usize,
+    /// Cosines, sines, positions, the query's gain and the key's.
+    pub head_constants: [Option<Place>; 5],
+    sinks: Option<Place>,
+    pub y: Place,
+}
+
+/// An optional input, row-major and aligned to 16 bytes, once its shape has been checked.
+pub(super) fn dense(planner: &mut Planner<'_>, slot: usize, name: &str, shape: &[usize]) -> Result<Option<Place>> {
+    let Some(tensor) = planner.optional(slot) else { return Ok(None) };
+    ensure!(tensor.shape == shape, "{name} has shape {:?}, but must be {shape:?}", tensor.shape);
+    let place = planner.contiguous(tensor)?.address()?;
+    if place.offset.is_multiple_of(16) {
+        return Ok(Some(place));
+    }
+    let aligned = planner.scratch(tensor.dtype, shape).address()?;
+    planner.copy_into(tensor, aligned)?;
+    Ok(Some(aligned))
+}
+
+impl Problem {
+    /// Checks the inputs and makes the outputs.
+    pub fn new(planner: &mut Planner<'_>, settings: Settings) -> Result<Self> {
+        let (query, spans) = (planner.input(slot::QUERY)?, planner.input(slot::LENGTHS)?);
+        let (&[batch, tokens, width], Some(&[cache_rows, checked_tokens])) =
+            (&query.shape[..], planner.input(slot::TOTAL)?.known.as_deref())
+        else {
+            bail!("the query has shape {:?}, but must be [batch, tokens, channels]", query.shape);
+        };
+        ensure!(
+            [batch, tokens] == [spans.shape[0], checked_tokens as usize],
+            "the query has {batch} x {tokens} tokens, unlike another that shares its seqlens_k"
+        );
+        let Settings { dtype, heads, kv_heads, .. } = settings;
+        let heads_in_query = if planner.optional(slot::KEY).is_some() { heads } else { heads + 2 * kv_heads };
+        let head_size = width / heads_in_query;
+        ensure!(
+            width.is_multiple_of(8 * heads_in_query) && (8..=MOST_HEAD_SIZE).contains(&head_size),
+            "the query's {width} channels must be {heads_in_query} heads whose size is a multiple of 8, up to \
+             {MOST_HEAD_SIZE}"
+        );
+
+        let (rotary, head_constants) = head_constants(planner, settings, [batch, tokens], head_size)?;
+        let cache_shape = [batch, kv_heads, cache_rows as usize, head_size];
+        Ok(Self {
+            settings,
+            batch,
+            tokens,
+            head_size,
+            cache_rows: cache_rows as usize,
+            spans: spans.address()?,
+            projections: projections(planner, query, heads * head_size, kv_heads * head_size)?,
+            rotary,
+            head_constants,
+            sinks: dense(planner, slot::SINKS, "head_sink", &[heads])?,
+            y: planner.output(0, dtype, &[batch, tokens, heads * head_size]).address()?,
+            caches: [
+                planner.output(1, dtype, &cache_shape).address()?,
+                planner.output(2, dtype, &cache_shape).address()?,
+            ],
+        })
+    }
+
+    /// Keys in a tile. It follows the head size alone, since it shapes the order of summation.
+    pub fn tile_keys(&self) -> usize {
+        (16384 / self.head_size.next_power_of_two()).min(128)
+    }
+
+    /// A row of `kernels/attention/tile.cuh`.
+    pub fn row_bytes(&self) -> usize {
+        self.head_size.next_multiple_of(16) * 2 + 16
+    }
+
+    pub fn kernel(&self, source: &'static str, name: &str) -> KernelSpec {
+        KernelSpec::new(source, name).with("T", c_type(self.settings.dtype)).with("HEAD", self.head_size)
+    }
+
+    /// Adds the parameters of `head.cuh`; neutral ones unless `used`, so that variants are shared.
+    pub fn with_head(&self, kernel: KernelSpec, used: bool) -> KernelSpec {
+        kernel
+            .with("QK_NORM", u8::from(used && self.head_constants[3].is_some()))
+            .with("ROTARY", if used { self.rotary } else { 0 })
+            .with("INTERLEAVED", u8::from(used && self.settings.interleaved))
+    }
+
+    /// Adds the parameters of `softmax.cuh`.
+    pub fn with_softmax(&self, kernel: KernelSpec) -> KernelSpec {
+        kernel.with("KEYS", self.tile_keys()).with("SOFTCAP", u8::from(self.settings.softcap.is_some()))
+    }
+
+    /// Appends a `Problem` of `problem.cuh`.
+    pub fn append(&self, call: Call) -> Call {
+        call.writes_vectors(self.caches[0])
+            .writes_vectors(self.caches[1])
+            .reads(self.spans)
+            .reads(Place::from(Buffer::Fault))
+            .int(self.batch)
+            .int(self.tokens)
+            .int(self.settings.kv_heads)
+            .int(self.settings.group())
+            .int(self.cache_rows)
+            .int(self.settings.window.unwrap_or(usize::MAX).min(i32::MAX as usize))
+    }
+
+    /// Appends `Projections` and then `HeadConstants`.
+    pub fn append_inputs(&self, call: Call, projections: [Rows; 3]) -> Call {
+        let call = projections.iter().fold(call, |call, (place, _)| call.reads_vectors(*place));
+        let call = projections.iter().fold(call, |call, (_, stride)| call.long(*stride));
+        let [cos, sin, positions, q_gain, k_gain] = self.head_constants;
+        let call =
+            call.reads_vectors(cos).reads_vectors(sin).reads(positions).reads_vectors(q_gain).reads_vectors(k_gain);
+        call.float(self.settings.norm_epsilon).int(0)
+    }
+
+    /// Appends a `Scoring`.
+    pub fn append_scoring(&self, call: Call) -> Call {
+        let Settings { scale, softcap, smooth_softmax, .. } = self.settings;
+        let scale = scale.unwrap_or(1.0 / (self.head_size as f32).sqrt());
+        call.reads(self.sinks)
+            .float(softcap.unwrap_or(scale) * LOG2_E)
+            .float(softcap.map_or(0.0, |cap| scale / cap))
+            .int(usize::from(smooth_softmax || self.sinks.is_some()))
+            .int(0)
+    }
+
+    /// The bytes of the queries and the outputs, and of the cache if it is full.
+    pub fn traffic(&self) -> usize {
+        let rows = self.settings.window.map_or(self.cache_rows, |window| self.cache_rows.min(window + self.tokens));
+        4 * self.batch * self.head_size * (self.tokens * self.settings.heads + rows * self.settings.kv_heads)
+    }
+}
+
+fn projections(planner: &mut Planner<'_>, query: &Tensor, q_width: usize, kv_width: usize) -> Result<[Rows; 3]> {
+    let (place, stride) = planner.rows(query)?;
+    let mut all = [0, q_width, q_width + kv_width].map(|offset| (place.advanced(query.dtype, offset), stride));
+    let shape = [query.shape[0], query.shape[1], kv_width];
+    for (slot, name) in [(slot::KEY, "key"), (slot::VALUE, "value")] {
+        let Some(tensor) = planner.optional(slot) else { continue };
+        ensure!(tensor.shape == shape, "the {name} has shape {:?}, but must be {shape:?}", tensor.shape);
+        all[slot] = planner.rows(tensor)?;
+    }
+    Ok(all)
+}
+
+/// The number of rotated channels, and [`Problem::head_constants`].
+fn head_constants(
+    planner: &mut Planner<'_>,
+    settings: Settings,
+    step: [usize; 2],
+    head_size: usize,
+) -> Result<(usize, [Option<Place>; 5])> {
+    let q_gain = dense(planner, slot::Q_GAIN, "q_norm_weight", &[head_size])?;
+    let k_gain = dense(planner, slot::K_GAIN, "k_norm_weight", &[head_size])?;
+    if !settings.rotary {
+        return Ok((0, [None, None, None, q_gain, k_gain]));
+    }
+    let table = &planner.input(slot::COS)?.shape;
+    ensure!(
+        matches!(table[..], [_, width] if width > 0 && width.is_multiple_of(8) && 2 * width <= head_size),
+        "cos_cache has shape {table:?}, but its rows must be a multiple of 8 wide, up to half the head size {head_size}"
+    );
+    let cos = dense(planner, slot::COS, "cos_cache", table)?;
+    let sin = dense(planner, slot::SIN, "sin_cache", table)?;
+    let positions = dense(planner, slot::POSITIONS, "position_ids", &step)?;
+    Ok((2 * table[1], [cos, sin, positions, q_gain, k_gain]))
+}

@@ -1,0 +1,108 @@
+//! GroupQueryAttention's input slots and attributes, and which of them are served.
+
+use anyhow::{Context, Result, ensure};
+use nibble_graph::{Attributes, DataType, Graph, Node};
+
+pub(super) mod slot {
+    pub const QUERY: usize = 0;
+    pub const KEY: usize = 1;
+    pub const VALUE: usize = 2;
+    pub const PAST_KEY: usize = 3;
+    pub const PAST_VALUE: usize = 4;
+    /// `seqlens_k`; after lowering, the spans.
+    pub const LENGTHS: usize = 5;
+    /// `total_sequence_length`; after lowering, the host's `[present rows, tokens]`.
+    pub const TOTAL: usize = 6;
+    pub const COS: usize = 7;
+    pub const SIN: usize = 8;
+    pub const POSITIONS: usize = 9;
+    pub const BIAS: usize = 10;
+    pub const SINKS: usize = 11;
+    pub const KEY_SCALE: usize = 12;
+    pub const VALUE_SCALE: usize = 13;
+    pub const Q_GAIN: usize = 14;
+    pub const K_GAIN: usize = 15;
+    pub const COUNT: usize = 16;
+}
+
+pub(super) const MOST_HEAD_SIZE: usize = 512;
+/// The limit on tokens, cache rows and heads, which keeps the kernels' 32-bit arithmetic exact.
+pub(super) const MOST: usize = 1 << 24;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Settings {
+    pub dtype: DataType,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub scale: Option<f32>,
+    pub softcap: Option<f32>,
+    /// Keys that a query sees, its own included.
+    pub window: Option<usize>,
+    pub rotary: bool,
+    pub interleaved: bool,
+    pub smooth_softmax: bool,
+    pub norm_epsilon: f32,
+}
+
+impl Settings {
+    /// The error is the reason for declining the node.
+    pub fn of(graph: &Graph<'_>, node: &Node<'_>) -> Result<Self> {
+        let attributes = Attributes::of(node);
+        let count = |name| -> Result<usize> {
+            let value = attributes.required_int(name)?;
+            ensure!((1..=i64::from(u16::MAX)).contains(&value), "{name} is {value}, but must be from 1 to 65535");
+            Ok(value as usize)
+        };
+        let positive = |name| -> Result<Option<f32>> {
+            let value = attributes.float(name, 0.0)?;
+            ensure!(value >= 0.0 && value.is_finite(), "{name} is {value}, but must be positive, or 0 for the default");
+            Ok((value > 0.0).then_some(value))
+        };
+        let settings = Self {
+            dtype: graph[node.input(slot::QUERY).context("the query is missing")?].dtype,
+            heads: count("num_heads")?,
+            kv_heads: count("kv_num_heads")?,
+            scale: positive("scale")?,
+            softcap: positive("softcap")?,
+            window: usize::try_from(attributes.int("local_window_size", -1)?).ok(),
+            rotary: attributes.switch("do_rotary", false)?,
+            interleaved: attributes.switch("rotary_interleaved", false)?,
+            smooth_softmax: attributes.int("smooth_softmax", -1)? == 1,
+            norm_epsilon: attributes.float("qk_norm_epsilon", 1e-6)?,
+        };
+        ensure!(attributes.switch("causal", true)?, "causal=0 is not supported");
+        ensure!(!attributes.switch("sliding_window_cache", false)?, "sliding_window_cache=1 is not supported");
+        ensure!(attributes.int("qk_output", 0)? == 0 && node.output(3).is_none(), "qk_output is not supported");
+        let quantized = attributes.string("k_quant_type", "NONE")? != "NONE"
+            || attributes.string("v_quant_type", "NONE")? != "NONE"
+            || attributes.int("kv_cache_bit_width", 0)? != 0
+            || node.input(slot::KEY_SCALE).or(node.input(slot::VALUE_SCALE)).is_some();
+        ensure!(!quantized, "a quantised cache is not supported");
+        attributes.finish()?;
+        settings.check_inputs(graph, node)?;
+        Ok(settings)
+    }
+
+    pub fn group(&self) -> usize {
+        self.heads / self.kv_heads
+    }
+
+    fn check_inputs(&self, graph: &Graph<'_>, node: &Node<'_>) -> Result<()> {
+        use slot::*;
+        let (dtype, has) = (self.dtype, |slot| node.input(slot).is_some());
+        ensure!(dtype.is_half(), "{dtype} is not supported");
+        ensure!(self.heads.is_multiple_of(self.kv_heads), "num_heads must be a multiple of kv_num_heads");
+        ensure!(!has(BIAS), "attention_bias is not supported");
+        ensure!(!(COUNT..node.inputs.len()).any(has), "inputs after k_norm_weight are not supported");
+        ensure!(has(LENGTHS) && has(TOTAL), "seqlens_k or total_sequence_length is missing");
+        ensure!(!self.rotary || has(COS), "do_rotary=1 needs cos_cache and sin_cache");
+        for (first, second) in [(KEY, VALUE), (PAST_KEY, PAST_VALUE), (COS, SIN), (Q_GAIN, K_GAIN)] {
+            ensure!(has(first) == has(second), "inputs {first} and {second} must be given together");
+        }
+        for slot in [KEY, VALUE, PAST_KEY, PAST_VALUE, COS, SIN, SINKS, Q_GAIN, K_GAIN] {
+            let other = node.input(slot).map_or(dtype, |id| graph[id].dtype);
+            ensure!(other == dtype, "input {slot} is {other} and the query {dtype}; they must be of one type");
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,166 @@
+//! The many-token kernels, `kernels/linear/gemm*.cu`: the static rule for their tiles, and their launches.
+
+use anyhow::{Context, Result};
+use nibble_device::TensorMap;
+use nibble_graph::DataType;
+
+use super::Product;
+use super::layout::{MOST_SLICES, Packed, TILE_ROWS, UNIT_INPUTS};
+use crate::knob::knob;
+use crate::{Arg, Call, Planner, Target};
+
+/// Sums that wait for the reducing launch stay in L2 up to about this size.
+const MOST_PARTIAL_BYTES: usize = 32 << 20;
+/// Leaves room for a small kernel's block on the same multiprocessor.
+const SPARE_SHARED: usize = 4096;
+
+/// The number of slices that K is cut into, and with it the bits. It does not depend on N, so fusing projections
+/// changes nothing. With many tokens there is enough work without splitting K, and accumulators are scarce.
+fn slices(target: &Target, weights: &Packed, tokens: usize) -> usize {
+    let most = match tokens {
+        _ if target.batch_invariant => MOST_SLICES,
+        ..=64 => MOST_SLICES,
+        65..=128 => 4,
+        129..=256 => 2,
+        _ => 1,
+    };
+    most.min(weights.units())
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Gemm {
+    /// In a block's output tile.
+    tokens: usize,
+    warps: usize,
+    warp_tiles: usize,
+    slices: usize,
+    /// Blocks that share the slices of one output tile.
+    splits: usize,
+}
+
+impl Gemm {
+    /// The shape with the least estimated time.
+    pub fn choose(target: &Target, weights: &Packed, tokens: usize) -> Result<Self> {
+        let slices = slices(target, weights, tokens);
+        let shapes: &[_] = if target.warpgroup_mma { &[(8, 1), (12, 1), (8, 2)] } else { &[(8, 1), (8, 2)] };
+        let widest = tokens.next_power_of_two().clamp(16, knob("WIDEST", 128));
+        let mut candidates = Vec::new();
+        for tile_tokens in [widest, (widest / 2).max(widest.min(64))] {
+            for &(warps, warp_tiles) in shapes {
+                for splits in [1, 2, 4, 8].map(|splits| slices.min(splits)) {
+                    candidates.push(Self { tokens: tile_tokens, warps, warp_tiles, slices, splits });
+                }
+            }
+        }
+        let forced = knob(&format!("G{}_{}", weights.rows, weights.k), 0);
+        if forced != 0 {
+            let (tokens, warps, warp_tiles, splits) =
+                (forced / 10000, forced / 100 % 100, forced / 10 % 10, forced % 10);
+            return Ok(Self { tokens, warps, warp_tiles, slices, splits });
+        }
+        let feasible = candidates.into_iter().filter(|gemm| gemm.fits(target, weights, tokens));
+        feasible.min_by_key(|gemm| gemm.cycles(target, weights, tokens)).context("the GPU has too little shared memory")
+    }
+
+    fn tiles(self) -> usize {
+        self.warps * self.warp_tiles
+    }
+
+    fn accumulators(self) -> usize {
+        self.warp_tiles * self.tokens / 2 * if self.slices > 1 && self.splits == 1 { 2 } else { 1 }
+    }
+
+    fn stage_bytes(self, weights: &Packed) -> usize {
+        self.tokens * UNIT_INPUTS * 2 + self.tiles() * weights.layout.unit_bytes()
+    }
+
+    fn stages(self, target: &Target, weights: &Packed) -> usize {
+        let (spare, most) = if target.warpgroup_mma { (SPARE_SHARED, knob("STAGES", 12)) } else { (0, 5) };
+        ((target.shared_per_block - spare) / self.stage_bytes(weights)).min(most)
+    }
+
+    fn pieces(self, weights: &Packed, tokens: usize) -> usize {
+        tokens.div_ceil(self.tokens) * weights.tiles().div_ceil(self.tiles()) * self.splits
+    }
+
+    fn partial_bytes(self, weights: &Packed, tokens: usize) -> usize {
+        if self.splits > 1 { self.slices * tokens * weights.tiles() * TILE_ROWS * 4 } else { 0 }
+    }
+
+    fn fits(self, target: &Target, weights: &Packed, tokens: usize) -> bool {
+        self.accumulators() <= if self.warps == 8 { 128 } else { 64 }
+            && self.stages(target, weights) >= if target.warpgroup_mma { 3 } else { 2 }
+            && self.partial_bytes(weights, tokens) <= MOST_PARTIAL_BYTES
+            && (self.splits == 1 || tokens <= usize::from(u16::MAX))
+    }
+
+    /// A rough time in clock cycles, from an H100's rates for one multiprocessor.
+    fn cycles(self, target: &Target, weights: &Packed, tokens: usize) -> usize {
+        const L2_BYTES: usize = 32;
+        const MEMORY_BYTES: usize = 12;
+        const EXPANSION: usize = 40;
+        const PIECE_START: usize = 1500;
+        const LAUNCH: usize = 4000;
+        let multiply = if target.warpgroup_mma { self.tokens } else { self.tokens * 8 / 5 };
+        let unit = (self.tiles() * multiply.max(EXPANSION)).max(self.stage_bytes(weights) / L2_BYTES);
+        let own_slices = self.slices.div_ceil(self.splits);
+        let output = self.tiles() * TILE_ROWS * self.tokens * if self.splits > 1 { 4 * own_slices } else { 2 };
+        let piece = PIECE_START + weights.units() * own_slices / self.slices * unit + output / L2_BYTES;
+        let blocks = self.pieces(weights, tokens).div_ceil(target.multiprocessors) * piece;
+        let memory = weights.bytes() / (MEMORY_BYTES * target.multiprocessors);
+        let reduce = LAUNCH + self.partial_bytes(weights, tokens) / (L2_BYTES * target.multiprocessors);
+        blocks.max(memory) + blocks.min(memory) / 4 + if self.splits > 1 { reduce } else { 0 }
+    }
+
+    pub fn plan(self, planner: &mut Planner<'_>, product: &Product) {
+        let (target, weights, tokens) = (planner.target, &product.weights, product.tokens);
+        let (stages, pieces) = (self.stages(target, weights), self.pieces(weights, tokens));
+        let partial_bytes = self.partial_bytes(weights, tokens);
+        let partials = if self.splits > 1 { planner.scratch(DataType::U8, &[partial_bytes]).place } else { None };
+        let combine = match (self.slices, self.splits) {
+            (1, _) => "kOneSlice",
+            (_, 1) => "kHere",
+            _ => "kLater",
+        };
+        let kernel = |source, name| {
+            // The epilogue of a split product belongs to the reducing launch.
+            let kernel = if self.splits > 1 { product.bare_kernel(source, name) } else { product.kernel(source, name) };
+            kernel
+                .with("TOKENS", self.tokens)
+                .with("WARPS", self.warps)
+                .with("WARP_TILES", self.warp_tiles)
+                .with("STAGES", stages)
+                .with("COMBINE", combine)
+        };
+        let append_work = |call: Call| {
+            let call = call.traffic(product.traffic()).reads(weights.place()).writes(partials);
+            product.append_output(call).int(weights.units()).int(weights.tiles()).int(self.slices).int(self.splits)
+        };
+        let ring = stages * self.stage_bytes(weights);
+
+        planner.launch(if target.warpgroup_mma {
+            let (registers, feeder) = if self.accumulators() > 64 { (232, 128) } else { (0, 32) };
+            let kernel = kernel("linear/gemm_wgmma.cu", "gemm_wgmma")
+                .with("REGISTERS", registers)
+                .with("BATCH_STEPS", knob("BATCH_STEPS", 4) / self.warp_tiles);
+            let map = TensorMap {
+                dims: vec![weights.k as u64, tokens as u64],
+                strides: vec![product.x_stride as u64 * 2],
+                tile: vec![64, self.tokens as u32],
+            };
+            let call = Call::new(kernel, [pieces.min(target.multiprocessors), 1, 1], self.warps * 32 + feeder);
+            // More than half of the shared memory, so that no multiprocessor gets two blocks while another has none.
+            let shared = (ring + stages * 16).max(target.shared_per_multiprocessor / 2);
+            append_work(call.shared(shared).arg(Arg::TensorMap { place: product.x, map }))
+        } else {
+            let call = Call::new(kernel("linear/gemm.cu", "gemm"), [pieces, 1, 1], self.warps * 32).shared(ring);
+            append_work(call.reads_vectors(product.x).long(product.x_stride)).int(weights.k)
+        });
+
+        if self.splits > 1 {
+            let grid = [(weights.tiles() * TILE_ROWS / 4).div_ceil(256), tokens, 1];
+            let call = Call::new(product.kernel("linear/reduce.cu", "gemm_reduce"), grid, 256).traffic(partial_bytes);
+            planner.launch(product.append_output(call.reads(partials)).int(weights.tiles()).int(self.slices));
+        }
+    }
+}

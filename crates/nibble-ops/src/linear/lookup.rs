@@ -1,0 +1,45 @@
+//! The internal `Lookup` node: rows of a packed matrix, so that a tied embedding shares the output head's copy.
+
+use anyhow::{Context, Result, ensure};
+use nibble_graph::{DataType, Graph, Linear, Node};
+
+use super::{Packed, describe};
+use crate::strided::blocks;
+use crate::{Call, Op, Planner, WeightStore, c_type};
+
+struct Lookup {
+    table: Linear,
+    dtype: DataType,
+    packed: Option<Packed>,
+}
+
+pub(crate) fn parse_lookup(graph: &Graph<'_>, node: &Node<'_>) -> Result<Box<dyn Op>> {
+    let (table, dtype) = describe(graph, node)?;
+    Ok(Box::new(Lookup { table, dtype, packed: None }))
+}
+
+impl Op for Lookup {
+    fn load(&mut self, graph: &Graph<'_>, store: &mut WeightStore) -> Result<()> {
+        self.packed = Some(store.packed(graph, &self.table, self.dtype)?);
+        Ok(())
+    }
+
+    fn plan(&self, planner: &mut Planner<'_>) -> Result<()> {
+        let table = self.packed.context("the table is not loaded")?;
+        let ids = planner.contiguous(planner.input(0)?)?;
+        ensure!(matches!(ids.dtype, DataType::I32 | DataType::I64), "ids must be int32 or int64, not {}", ids.dtype);
+        let y = planner.output(0, self.dtype, &[&ids.shape[..], &[table.k]].concat());
+        let kernel = table.layout.kernel("linear/lookup.cu", "lookup").with("ID", c_type(ids.dtype));
+        planner.launch(
+            Call::new(kernel, [blocks(ids.count(), 1)?, 1, 1], 128)
+                .traffic(y.bytes())
+                .reads(table.place())
+                .reads(ids.place)
+                .writes(y.place)
+                .check("index {value} is outside a table of {limit} rows")
+                .int(table.rows)
+                .int(table.k),
+        );
+        Ok(())
+    }
+}

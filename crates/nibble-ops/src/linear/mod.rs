@@ -1,0 +1,192 @@
+//! The internal `Linear` node: a product with packed constant weights, with its fused prologue and epilogue.
+
+mod gemm;
+mod gemv;
+mod layout;
+mod lookup;
+mod pack;
+
+use anyhow::{Context, Result, ensure};
+use nibble_device::KernelSpec;
+use nibble_graph::{Activation, Attributes, DataType, Graph, Linear, Node};
+
+use self::gemm::Gemm;
+use self::gemv::Gemv;
+pub(crate) use self::layout::{MOST_SLICES, Packed, UNIT_INPUTS};
+pub(crate) use self::lookup::parse_lookup;
+pub(crate) use self::pack::{pack, same_weights};
+use crate::knob::knob;
+use crate::norm::{Gain, normalize};
+use crate::store::Sequence;
+use crate::strided::{Walk, broadcast_shape};
+use crate::{Call, Op, Place, Planner, Tensor, WeightStore};
+
+/// The limit on K, on N and on the number of tokens.
+const MOST: usize = 1 << 24;
+
+struct LinearOp {
+    linear: Linear,
+    dtype: DataType,
+    loaded: Option<Loaded>,
+}
+
+struct Loaded {
+    weights: Packed,
+    bias: Option<Place>,
+    gain: Option<Gain>,
+    sequence: Sequence,
+    position: usize,
+}
+
+/// What every matmul kernel is told.
+struct Product {
+    weights: Packed,
+    tokens: usize,
+    x: Place,
+    x_stride: usize,
+    y: Place,
+    width: usize,
+    gate: Option<Activation>,
+    bias: Option<Place>,
+    /// With its row stride in elements.
+    residual: Option<(Place, usize)>,
+}
+
+pub(crate) fn parse(graph: &Graph<'_>, node: &Node<'_>) -> Result<Box<dyn Op>> {
+    let (linear, dtype) = describe(graph, node)?;
+    Ok(Box::new(LinearOp { linear, dtype, loaded: None }))
+}
+
+/// The description of a `Linear` or `Lookup` node, and the type of its output.
+fn describe(graph: &Graph<'_>, node: &Node<'_>) -> Result<(Linear, DataType)> {
+    let linear = Attributes::of(node).linear()?.clone();
+    let dtype = graph[node.output(0).context("the output is missing")?].dtype;
+    ensure!(dtype.is_half(), "packed weights serve float16 and bfloat16, not {dtype}");
+    let rows: usize = linear.parts.iter().map(|part| part.n).sum();
+    ensure!(linear.k > 0 && linear.parts.iter().all(|part| part.n > 0), "the weights are empty");
+    ensure!(linear.k <= MOST && rows <= MOST, "the weights are {rows} x {}, and the limit is {MOST} a side", linear.k);
+    Ok((linear, dtype))
+}
+
+impl Op for LinearOp {
+    fn load(&mut self, graph: &Graph<'_>, store: &mut WeightStore) -> Result<()> {
+        let weights = store.packed(graph, &self.linear, self.dtype)?;
+        let bias = pack::pack_bias(store, graph, &self.linear, weights.rows)?;
+        let gain = match self.linear.norm {
+            Some(norm) => Some(Gain { place: store.plain(graph, norm.gain)?.address()?, epsilon: norm.epsilon }),
+            None => None,
+        };
+        let (sequence, position) = store.enlist(weights);
+        self.loaded = Some(Loaded { weights, bias, gain, sequence, position });
+        Ok(())
+    }
+
+    fn plan(&self, planner: &mut Planner<'_>) -> Result<()> {
+        let loaded = self.loaded.as_ref().context("the weights are not loaded")?;
+        let (x, k) = (planner.input(0)?, self.linear.k);
+        ensure!(x.shape.last() == Some(&k), "the input has shape {:?}, but its last axis must be K = {k}", x.shape);
+        let width = loaded.weights.rows / if self.linear.gate.is_some() { 2 } else { 1 };
+        let shape = [&x.shape[..x.shape.len() - 1], &[width]].concat();
+        match planner.optional(1) {
+            Some(residual) if residual.shape != shape => {
+                let product = planner.scratch(self.dtype, &shape);
+                self.multiply(planner, loaded, x, &product, None)?;
+                let y = planner.output(0, self.dtype, &broadcast_shape(&[&shape, &residual.shape])?);
+                planner.launch(Walk::new("Add", &y, &[product, residual.clone()])?.call());
+                Ok(())
+            }
+            residual => {
+                let y = planner.output(0, self.dtype, &shape);
+                self.multiply(planner, loaded, x, &y, residual)
+            }
+        }
+    }
+}
+
+impl LinearOp {
+    fn multiply(
+        &self,
+        planner: &mut Planner<'_>,
+        loaded: &Loaded,
+        x: &Tensor,
+        y: &Tensor,
+        residual: Option<&Tensor>,
+    ) -> Result<()> {
+        let (target, weights) = (planner.target, loaded.weights);
+        let tokens = x.count() / weights.k;
+        ensure!(tokens <= MOST, "the input has {tokens} rows, and the limit is {MOST}");
+        if tokens == 0 {
+            return Ok(());
+        }
+        let gemv = Gemv::choose(target, &weights, tokens, loaded.gain.is_some());
+        let fused_gain = loaded.gain.filter(|_| gemv.is_some_and(|gemv| gemv.can_normalize));
+        let (x, x_stride) = match loaded.gain {
+            Some(gain) if fused_gain.is_none() => {
+                let stride = weights.k.next_multiple_of(8);
+                let normalized = planner.scratch(self.dtype, &[tokens, stride]).address()?;
+                normalize(planner, x, gain, normalized, stride)?;
+                (normalized, stride)
+            }
+            _ => planner.rows(x)?,
+        };
+        let product = Product {
+            weights,
+            tokens,
+            x,
+            x_stride,
+            y: y.address()?,
+            width: y.count() / tokens,
+            gate: self.linear.gate,
+            bias: loaded.bias,
+            residual: residual.map(|residual| planner.rows(residual)).transpose()?,
+        };
+        match gemv {
+            Some(gemv) => {
+                // With overlap, the next launch has filled its ring long before this one ends.
+                let distance = knob("DISTANCE", if target.overlaps() { 2 } else { 1 });
+                let upcoming = loaded.sequence.get().and_then(|all| all.get(loaded.position + distance));
+                planner.launch(gemv.call(target, &product, fused_gain, upcoming));
+            }
+            None => Gemm::choose(target, &weights, tokens)?.plan(planner, &product),
+        }
+        Ok(())
+    }
+}
+
+impl Product {
+    /// A kernel with this product's epilogue.
+    fn kernel(&self, source: &'static str, name: &str) -> KernelSpec {
+        let gate = match self.gate {
+            None => "kNoGate",
+            Some(Activation::Silu) => "kSilu",
+            Some(Activation::Gelu) => "kGelu",
+            Some(Activation::GeluTanh) => "kGeluTanh",
+        };
+        let odd_width = self.gate.is_none() && self.width % 2 == 1;
+        with_epilogue(self.weights.layout.kernel(source, name), gate, self.residual.is_some(), odd_width)
+    }
+
+    /// A kernel that leaves the epilogue to another.
+    fn bare_kernel(&self, source: &'static str, name: &str) -> KernelSpec {
+        with_epilogue(self.weights.layout.kernel(source, name), "kNoGate", false, false)
+    }
+
+    /// Appends an `Output` of `kernels/linear/epilogue.cuh`.
+    fn append_output(&self, call: Call) -> Call {
+        call.writes_vectors(self.y)
+            .reads(self.bias)
+            .reads_vectors(self.residual.map(|(place, _)| place))
+            .long(self.residual.map_or(0, |(_, stride)| stride / 2))
+            .int(self.tokens)
+            .int(self.width)
+    }
+
+    fn traffic(&self) -> usize {
+        let outputs = self.width * if self.residual.is_some() { 2 } else { 1 };
+        self.weights.bytes() + self.tokens * (self.weights.k + outputs) * 2
+    }
+}
+
+fn with_epilogue(kernel: KernelSpec, gate: &str, residual: bool, odd_width: bool) -> KernelSpec {
+    kernel.with("GATE", gate).with("RESIDUAL", u8::from(residual)).with("ODD_WIDTH", u8::from(odd_width))
+}

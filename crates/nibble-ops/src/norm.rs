@@ -1,0 +1,80 @@
+//! RMS norms over the last axis: SimplifiedLayerNormalization and RMSNormalization.
+
+use anyhow::{Context, Result, ensure};
+use nibble_device::KernelSpec;
+use nibble_graph::{Attributes, DataType, Graph, Node};
+
+use crate::linear::{MOST_SLICES, UNIT_INPUTS};
+use crate::strided::blocks;
+use crate::{Call, Op, Place, Planner, Tensor, c_type};
+
+const MOST_WIDTH: usize = 1 << 24;
+
+/// A norm's gain, aligned to 16 bytes, and its epsilon.
+#[derive(Clone, Copy)]
+pub(crate) struct Gain {
+    pub place: Place,
+    pub epsilon: f32,
+}
+
+struct RmsNorm {
+    epsilon: f32,
+}
+
+pub(crate) fn parse(graph: &Graph<'_>, node: &Node<'_>) -> Result<Box<dyn Op>> {
+    let attributes = Attributes::of(node);
+    let (epsilon, axis) = (attributes.float("epsilon", 1e-5)?, attributes.int("axis", -1)?);
+    ensure!(attributes.int("stash_type", 1)? == 1, "only stash_type=1 (float32) is supported");
+    attributes.finish()?;
+    let [x, gain] = [0, 1].map(|slot| node.input(slot).map(|id| &graph[id]));
+    let (x, gain) = x.zip(gain).context("an input is missing")?;
+    let is_last = axis == -1 || x.shape.as_ref().is_some_and(|shape| shape.len() as i64 == axis + 1);
+    ensure!(is_last, "only the last axis can be normalised, not axis {axis}");
+    ensure!(x.dtype.is_half() || x.dtype == DataType::F32, "{} is not supported", x.dtype);
+    ensure!(gain.dtype == x.dtype, "the gain is {} and the input {}; they must be of one type", gain.dtype, x.dtype);
+    ensure!(node.output(1).is_none(), "the inverse deviation output is not supported");
+    Ok(Box::new(RmsNorm { epsilon }))
+}
+
+impl Op for RmsNorm {
+    fn plan(&self, planner: &mut Planner<'_>) -> Result<()> {
+        let (x, gain) = (planner.input(0)?, planner.input(1)?);
+        let width = *x.shape.last().context("the input is a scalar")?;
+        ensure!(
+            gain.count() == width && gain.shape.last() == Some(&width),
+            "the gain has shape {:?}, but the input's last axis is {width}",
+            gain.shape
+        );
+        let y = planner.output(0, x.dtype, &x.shape);
+        if x.count() == 0 {
+            return Ok(());
+        }
+        let gain = Gain { place: planner.rows(gain)?.0, epsilon: self.epsilon };
+        normalize(planner, x, gain, y.address()?, width)
+    }
+}
+
+/// Launches a norm of the rows of `x`, which is not empty. `y_stride` is their width, perhaps padded to a multiple of 8.
+pub(crate) fn normalize(planner: &mut Planner<'_>, x: &Tensor, gain: Gain, y: Place, y_stride: usize) -> Result<()> {
+    let (place, x_stride) = planner.rows(x)?;
+    let width = x.shape[x.shape.len() - 1];
+    ensure!(width <= MOST_WIDTH, "rows have {width} elements, and the limit is {MOST_WIDTH}");
+    let kernel = KernelSpec::new("norm/rms_norm.cu", "rms_norm")
+        .with("T", c_type(x.dtype))
+        .with("VECTORS", u8::from(x.dtype.is_half() && width.is_multiple_of(8)));
+    let warps = width.div_ceil(UNIT_INPUTS).min(MOST_SLICES);
+    planner.launch(
+        Call::new(kernel, [blocks(x.count() / width, 1)?, 1, 1], warps * 32)
+            .shared(MOST_SLICES * 4)
+            .traffic(2 * x.bytes())
+            .reads_vectors(place)
+            .reads_vectors(gain.place)
+            .writes_vectors(y)
+            .long(x_stride)
+            .long(y_stride)
+            .int(width)
+            .float(1.0 / width as f32)
+            .float(gain.epsilon),
+    );
+    Ok(())
+}

@@ -1,0 +1,177 @@
+//! The weight store: owns every constant on the device, and holds equal contents once.
+
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+use anyhow::{Context, Result};
+use nibble_device::{Address, Device, KernelSpec, Launch};
+use nibble_graph::{Constant, DataType, Graph, Linear, ValueId};
+
+use crate::linear::{Packed, pack, same_weights};
+use crate::{Buffer, Target, Tensor};
+
+/// The host keeps the elements of integer constants up to this size, for shape arithmetic.
+const MOST_KNOWN: usize = 1024;
+
+/// The packed matrices in the order in which a step multiplies by them. Set once loading has finished.
+pub(crate) type Sequence = Arc<OnceLock<Vec<Packed>>>;
+
+pub struct WeightStore {
+    device: Arc<dyn Device>,
+    target: Target,
+    cache_dir: PathBuf,
+    allocations: Vec<Address>,
+    bytes: usize,
+    plain: Vec<(ValueId, Address)>,
+    packed: Vec<(Linear, Packed)>,
+    in_order: Vec<Packed>,
+    sequence: Sequence,
+    /// Where weights wait, in ONNX's layout, to be repacked; with its size.
+    staging: Option<(Address, usize)>,
+}
+
+impl WeightStore {
+    pub fn new(device: Arc<dyn Device>, target: Target, cache_dir: PathBuf) -> Self {
+        Self {
+            device,
+            target,
+            cache_dir,
+            allocations: Vec::new(),
+            bytes: 0,
+            plain: Vec::new(),
+            packed: Vec::new(),
+            in_order: Vec::new(),
+            sequence: Sequence::default(),
+            staging: None,
+        }
+    }
+
+    /// The device memory that the weights take.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// A constant on the device, as it is.
+    pub fn plain(&mut self, graph: &Graph<'_>, id: ValueId) -> Result<Tensor> {
+        let constant = constant(graph, id)?;
+        let same =
+            |other: ValueId| other == id || graph[other].constant.as_ref().is_some_and(|c| c.bytes == constant.bytes);
+        let address = match self.plain.iter().find(|(other, _)| same(*other)) {
+            Some(&(_, address)) => address,
+            None => {
+                let address = self.upload(&constant.bytes)?;
+                self.plain.push((id, address));
+                address
+            }
+        };
+        let tensor = Tensor::new(constant.dtype, &constant.shape, Buffer::Constant(address).into());
+        let known = if tensor.count() <= MOST_KNOWN { integers(constant) } else { None };
+        Ok(Tensor { known, ..tensor })
+    }
+
+    /// Waits for the uploads. After this the graph's constants may go away.
+    pub fn finish(&mut self) -> Result<()> {
+        self.sequence.get_or_init(|| std::mem::take(&mut self.in_order));
+        self.release_staging()?;
+        self.device.synchronize()
+    }
+
+    /// The weights of `linear`, whose activations are of `dtype`, in the packed layout.
+    pub(crate) fn packed(&mut self, graph: &Graph<'_>, linear: &Linear, dtype: DataType) -> Result<Packed> {
+        let same =
+            |(other, packed): &&(Linear, Packed)| packed.layout.dtype == dtype && same_weights(graph, other, linear);
+        if let Some((_, packed)) = self.packed.iter().find(same) {
+            return Ok(*packed);
+        }
+        let packed = pack(self, graph, linear, dtype)?;
+        self.packed.push((linear.clone(), packed));
+        Ok(packed)
+    }
+
+    /// Notes that a step multiplies by `packed` next, and returns its position in the sequence.
+    pub(crate) fn enlist(&mut self, packed: Packed) -> (Sequence, usize) {
+        self.in_order.push(packed);
+        (self.sequence.clone(), self.in_order.len() - 1)
+    }
+
+    pub(crate) fn upload(&mut self, bytes: &[u8]) -> Result<Address> {
+        let address = self.allocate(bytes.len())?;
+        self.device.upload(address, bytes)?;
+        Ok(address)
+    }
+
+    pub(crate) fn zeroed(&mut self, bytes: usize) -> Result<Address> {
+        let address = self.allocate(bytes)?;
+        self.device.zero(address, bytes)?;
+        Ok(address)
+    }
+
+    /// Uploads arrays for the next launch to read. An empty one gets the null address.
+    pub(crate) fn stage<const N: usize>(&mut self, arrays: [&[u8]; N]) -> Result<[Address; N]> {
+        let room = |array: &[u8]| array.len().next_multiple_of(256);
+        let needed = arrays.iter().map(|array| room(array)).sum();
+        let mut next = match self.staging {
+            Some((address, size)) if size >= needed => address,
+            _ => {
+                self.release_staging()?;
+                self.staging.insert((self.device.allocate(needed)?, needed)).0
+            }
+        };
+        let mut addresses = [0; N];
+        for (address, array) in addresses.iter_mut().zip(arrays).filter(|(_, array)| !array.is_empty()) {
+            self.device.upload(next, array)?;
+            *address = next;
+            next += room(array) as Address;
+        }
+        Ok(addresses)
+    }
+
+    pub(crate) fn launch(&self, spec: &KernelSpec, blocks: usize, threads: u32, params: &[u8]) -> Result<()> {
+        let kernel = self.device.compile(&[spec], self.target.arch, &self.cache_dir)?[0];
+        let grid = [blocks.try_into()?, 1, 1];
+        self.device.launch(&[Launch {
+            kernel,
+            grid,
+            threads,
+            shared_bytes: 0,
+            overlap: false,
+            params: params.to_vec(),
+        }])
+    }
+
+    fn allocate(&mut self, bytes: usize) -> Result<Address> {
+        let address = self.device.allocate(bytes.max(1))?;
+        self.allocations.push(address);
+        self.bytes += bytes;
+        Ok(address)
+    }
+
+    fn release_staging(&mut self) -> Result<()> {
+        self.staging.take().map_or(Ok(()), |(address, _)| self.device.free(address))
+    }
+}
+
+impl Drop for WeightStore {
+    fn drop(&mut self) {
+        for address in self.allocations.drain(..).chain(self.staging.take().map(|(address, _)| address)) {
+            if let Err(error) = self.device.free(address) {
+                eprintln!("nibble: weights could not be freed: {error:#}");
+            }
+        }
+    }
+}
+
+pub(crate) fn constant<'g, 'a>(graph: &'g Graph<'a>, id: ValueId) -> Result<&'g Constant<'a>> {
+    graph[id].constant.as_ref().with_context(|| format!("{} is not a constant", graph[id].name))
+}
+
+fn integers(constant: &Constant<'_>) -> Option<Arc<[i64]>> {
+    let bytes = &constant.bytes;
+    Some(match constant.dtype {
+        DataType::I64 => bytes.as_chunks().0.iter().copied().map(i64::from_le_bytes).collect(),
+        DataType::I32 => bytes.as_chunks().0.iter().copied().map(i32::from_le_bytes).map(i64::from).collect(),
+        DataType::I8 => bytes.iter().map(|byte| byte.cast_signed().into()).collect(),
+        DataType::U8 | DataType::Bool => bytes.iter().copied().map(i64::from).collect(),
+        _ => return None,
+    })
+}

@@ -1,0 +1,335 @@
+// Split-KV attention for a few tokens, on tensor cores, in the order of softmax.cuh.
+//
+// Parameters: those of softmax.cuh, head.cuh and decode_work.cuh; STAGES; FUSED: there is one token, and the kernel
+// does prepare.cu's work itself. Otherwise `in.q` holds prepared queries and the cache is complete.
+//
+// Keys and channels fill the 16-wide side of the mma and columns the 8-wide side. For the scores each warp takes 16
+// keys of a tile, and for the weighted values 16 channels, so no sum is spread over warps. The last block to finish a
+// chunk of a unit merges them all.
+//
+// Early reads: the spans and the fault; with FUSED, also the positions and the cache rows of earlier steps.
+#include "attention/decode_work.cuh"
+#include "attention/head.cuh"
+#include "attention/tile.cuh"
+
+// One column's result for one chunk.
+struct Partial {
+  Float4 values[kHead / 4];
+  float maximum, total, padding[2];
+};
+
+struct Params {
+  Problem problem;
+  Projections in;
+  HeadConstants constants;
+  Scoring scoring;
+  Schedule schedule;
+  T* y;               // [batch, tokens, heads, head size]
+  Partial* partials;  // [unit][chunk][column]
+  u32* arrivals;      // by unit
+};
+
+constexpr int kWarps = 8, kThreads = kWarps * kWarp, kStages = STAGES;
+constexpr int kGroups = kColumns / 8, kWarpSteps = (kHeadSteps + kWarps - 1) / kWarps;
+constexpr bool kFused = FUSED;
+static_assert(kKeySteps <= kWarps && kKeySteps % 2 == 0,
+              "a warp scores one step of keys; weights load in pairs of steps");
+
+struct Shared {
+  Tile tiles[kStages];
+  Row queries[kColumns], newest[2];  // with FUSED, this step's key and value
+  T weights[kColumns][kKeys + 8];
+  Float2 best[kColumns / 2][kKeySteps];
+  u32 is_last, padding[3];
+};
+static_assert(sizeof(Shared) == SHARED_BYTES, "the host and the kernel disagree on shared memory");
+
+DEVICE int columns_of(const Problem& problem, const Cursor& at) {
+  return smaller(kColumns, problem.tokens * problem.group - at.first_column);
+}
+
+// A column's token and query head.
+struct Column {
+  int token, head;
+
+  DEVICE Column(const Problem& problem, const Cursor& at, int index) {
+    const int column = at.first_column + index;
+    token = kFused ? 0 : column / problem.group;
+    head = at.kv_head * problem.group + column - token * problem.group;
+  }
+  DEVICE i64 row(const Problem& problem, const Cursor& at) const { return i64(at.sequence) * problem.tokens + token; }
+  DEVICE T* output(const Params& p, const Cursor& at) const {
+    return p.y + (row(p.problem, at) * p.problem.heads() + head) * kHead;
+  }
+};
+
+// Streams the block's tiles, keys and values in turn, through the stages.
+struct Stream {
+  Cursor ahead;
+  bool values = false;
+  int filled = 0, taken = 0;
+
+  DEVICE void request(const Params& p, Shared& shared) {
+    if (!ahead.done()) {
+      const T* cache =
+          (values ? p.problem.values : p.problem.keys) + p.problem.cache_offset(ahead.sequence, ahead.kv_head);
+      shared.tiles[filled].request<kThreads>(cache, ahead.tiles.begin, ahead.span.length - kFused);
+      if (values && ++ahead.tiles.begin == ahead.tiles.end) ahead.next_chunk(p.problem, p.schedule);
+      values = !values;
+    }
+    commit_copies();
+    if (++filled == kStages) filled = 0;
+  }
+
+  // Brings into L2 what the next `count` requests will ask for.
+  DEVICE void look_ahead(const Params& p, int count) const {
+    Stream copy = *this;
+    for (; count && !copy.ahead.done(); --count) {
+      const Cursor& at = copy.ahead;
+      const T* cache =
+          (copy.values ? p.problem.values : p.problem.keys) + p.problem.cache_offset(at.sequence, at.kv_head);
+      const int rows = smaller(kKeys, at.span.length - at.tiles.begin * kKeys);
+      for (int i = threadIdx.x * 64; i < rows * kHead; i += kThreads * 64)
+        prefetch_line(cache + i64(at.tiles.begin) * kKeys * kHead + i);
+      if (copy.values && ++copy.ahead.tiles.begin == at.tiles.end) copy.ahead.next_chunk(p.problem, p.schedule);
+      copy.values = !copy.values;
+    }
+  }
+
+  // Waits for the next tile, of which `kBehind` later ones have been requested, and makes the block meet.
+  template <int kBehind>
+  DEVICE const Tile& take(const Shared& shared) {
+    await_copies<kBehind>();
+    sync_block();
+    const Tile& tile = shared.tiles[taken];
+    if (++taken == kStages) taken = 0;
+    return tile;
+  }
+};
+
+// Puts the unit's queries into shared memory. With FUSED it first transforms them, and the new key, which the seat
+// that holds the last chunk appends to the cache along with the value.
+DEVICE void load_queries(const Params& p, const Cursor& at, Shared& shared, int warp, int lane) {
+  const Problem& problem = p.problem;
+  const int columns = columns_of(problem, at);
+  if constexpr (kFused) {
+    const HeadTransform transform(p.constants, at.sequence, at.span.start, lane);
+    await_previous();
+    HeadVector vectors[kGroups + 1];
+#pragma unroll
+    for (int i = 0; i <= kGroups; ++i) {
+      const int index = warp + i * kWarps;
+      const T* from = index < columns ? p.in.q + at.sequence * p.in.q_stride + Column(problem, at, index).head * kHead
+                      : index == columns ? p.in.k + at.sequence * p.in.k_stride + at.kv_head * kHead
+                                         : p.in.v + at.sequence * p.in.v_stride + at.kv_head * kHead;
+      if (index < columns + 2) vectors[i] = HeadVector::load(from, lane);
+    }
+#pragma unroll
+    for (int i = 0; i <= kGroups; ++i) {
+      const int index = warp + i * kWarps;
+      if (index >= columns + 2) break;
+      if (index <= columns) transform.apply(vectors[i], index == columns, lane);
+      vectors[i].store(reinterpret_cast<T*>(index < columns ? &shared.queries[index] : &shared.newest[index - columns]),
+                       lane);
+      if (index >= columns && at.first_column == 0 && at.chunk + 1 == at.chunks) {
+        T* cache = (index == columns ? problem.keys : problem.values) + problem.cache_offset(at.sequence, at.kv_head);
+        vectors[i].store(cache + i64(at.span.start) * kHead, lane);
+      }
+    }
+  } else {
+    for (int i = threadIdx.x; i < columns * (kHead / 8); i += kThreads) {
+      const Column column(problem, at, i / (kHead / 8));
+      const T* query = p.in.q + column.row(problem, at) * p.in.q_stride + column.head * kHead;
+      shared.queries[i / (kHead / 8)].chunks[i % (kHead / 8)] = reinterpret_cast<const Vector*>(query)[i % (kHead / 8)];
+    }
+  }
+}
+
+// The running softmax of a lane's columns: 2t and 2t + 1 of each group of 8.
+struct State {
+  float maximum[kGroups][2];
+  float totals[kGroups][4] = {};
+  float sums[kWarpSteps][kGroups][4] = {};
+  Range seen[kGroups][2];
+
+  DEVICE State(const Problem& problem, const Cursor& at, int lane) {
+#pragma unroll
+    for (int i = 0; i < 2 * kGroups; ++i) {
+      maximum[i / 2][i % 2] = kNoMaximum;
+      seen[i / 2][i % 2] = visible(problem, at.span, Column(problem, at, column_at(i, lane)).token);
+    }
+  }
+
+  DEVICE static int column_at(int i, int lane) { return i / 2 * 8 + lane % 4 * 2 + i % 2; }
+
+  // Scores a tile's keys, rescales the sums, and leaves the weights in shared memory. The block meets once inside.
+  // `newest` is the tile's row that is not in the cache yet.
+  DEVICE void score(const Scoring& scoring, Shared& shared, const Tile& keys, int first_key, int newest, int warp,
+                    int lane) {
+    float scores[kGroups][4] = {};
+    const int key = warp * 16 + lane / 4;
+    if (warp < kKeySteps) {
+      const int row = warp * 16 + lane % 16;
+      const Vector* chunks = (row == newest ? shared.newest[0] : keys.rows[row]).chunks + lane / 16;
+#pragma unroll
+      for (int step = 0; step < kHeadSteps; ++step) {
+        u32 a[4], b[4];
+        load_matrices(a, chunks + 2 * step);
+        load_matrices(b, &shared.queries[(lane / 16 * 8 + lane % 8) % kColumns].chunks[2 * step + lane / 8 % 2]);
+#pragma unroll
+        for (int group = 0; group < kGroups; ++group) mma<T>(scores[group], a, b[2 * group], b[2 * group + 1]);
+      }
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group) {
+        float (&s)[4] = scores[group];
+#pragma unroll
+        for (int c = 0; c < 4; ++c) {
+          const int at = first_key + key + c / 2 * 8;
+          s[c] = at >= seen[group][c % 2].begin && at < seen[group][c % 2].end ? scoring.capped(s[c]) : masked();
+        }
+        Float2 best = {fmaxf(s[0], s[2]), fmaxf(s[1], s[3])};
+#pragma unroll
+        for (int distance = 4; distance < kWarp; distance *= 2)
+          best = {fmaxf(best.x, shuffle_xor(best.x, distance)), fmaxf(best.y, shuffle_xor(best.y, distance))};
+        if (lane < 4) shared.best[group * 4 + lane][warp] = best;
+      }
+    }
+    sync_block();
+#pragma unroll
+    for (int i = 0; i < 2 * kGroups; ++i) {
+      const int group = i / 2, c = i % 2;
+      float best = masked();
+#pragma unroll
+      for (const Float2& of_warp : shared.best[group * 4 + lane % 4]) best = fmaxf(best, c ? of_warp.y : of_warp.x);
+      const float factor = scoring.raise(maximum[group][c], best);
+      totals[group][c] *= factor;
+#pragma unroll
+      for (int step = 0; step < kWarpSteps; ++step) sums[step][group][c] *= factor, sums[step][group][c + 2] *= factor;
+      if (warp < kKeySteps) {
+        T* weights = shared.weights[column_at(i, lane)] + key;
+        weights[0] = from_float<T>(scoring.weight(scores[group][c], maximum[group][c]));
+        weights[8] = from_float<T>(scoring.weight(scores[group][c + 2], maximum[group][c]));
+      }
+    }
+  }
+
+  DEVICE void weigh(const Shared& shared, const Tile& values, int newest, int warp, int lane) {
+    if (warp >= kHeadSteps) return;
+    const u32 ones[4] = {kOnes, kOnes, kOnes, kOnes};
+    u32 b[kGroups][4];
+#pragma unroll
+    for (int step = 0; step < kKeySteps; ++step) {
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group) {
+        if (step % 2 == 0) load_matrices(b[group], &shared.weights[group * 8 + lane % 8][step * 16 + lane / 8 * 8]);
+        mma<T>(totals[group], ones, b[group][step % 2 * 2], b[group][step % 2 * 2 + 1]);
+      }
+      const int row = step * 16 + lane / 16 * 8 + lane % 8;
+      const Vector* chunks = (row == newest ? shared.newest[1] : values.rows[row]).chunks + lane / 8 % 2;
+#pragma unroll
+      for (int i = 0; i < kWarpSteps; ++i) {
+        if (warp + i * kWarps >= kHeadSteps) break;
+        u32 a[4];
+        load_matrices_transposed(a, chunks + 2 * (warp + i * kWarps));
+#pragma unroll
+        for (int group = 0; group < kGroups; ++group)
+          mma<T>(sums[i][group], a, b[group][step % 2 * 2], b[group][step % 2 * 2 + 1]);
+      }
+    }
+  }
+
+  // Writes the output if this is the unit's only chunk, and a partial result otherwise.
+  DEVICE void write(const Params& p, const Cursor& at, int warp, int lane) const {
+#pragma unroll
+    for (int i = 0; i < 2 * kGroups; ++i) {
+      const int group = i / 2, c = i % 2, index = column_at(i, lane);
+      if (index >= columns_of(p.problem, at)) continue;
+      const Column column(p.problem, at, index);
+      Partial* partial = p.partials + (i64(at.unit) * p.schedule.most_chunks + at.chunk) * kColumns + index;
+      const float normalizer = p.scoring.normalizer(maximum[group][c], totals[group][c], column.head);
+      if (at.chunks > 1 && threadIdx.x < 4) partial->maximum = maximum[group][c], partial->total = totals[group][c];
+#pragma unroll
+      for (int j = 0; j < 2 * kWarpSteps; ++j) {
+        const int channel = (warp + j / 2 * kWarps) * 16 + j % 2 * 8 + lane / 4;
+        const float sum = sums[j / 2][group][c + j % 2 * 2];
+        if (channel >= kHead) continue;
+        if (at.chunks > 1) {
+          partial->values[channel / 4].at[channel % 4] = sum;
+        } else {
+          column.output(p, at)[channel] = from_float<T>(sum * normalizer);
+        }
+      }
+    }
+  }
+};
+
+// Counts the chunk in. If it was the unit's last, merges them all and writes the output.
+DEVICE void arrive(const Params& p, const Cursor& at, Shared& shared) {
+  sync_block();
+  if (threadIdx.x == 0) {
+    shared.is_last = take_ticket(p.arrivals + at.unit) == u32(at.chunks - 1);
+    if (shared.is_last) p.arrivals[at.unit] = 0;
+  }
+  sync_block();
+  if (!shared.is_last) return;
+  for (int i = threadIdx.x; i < columns_of(p.problem, at) * (kHead / 2); i += kThreads) {
+    constexpr int kAtOnce = 16;  // chunks in flight
+    const int index = i / (kHead / 2), pair = i % (kHead / 2);
+    const Partial* partials = p.partials + i64(at.unit) * p.schedule.most_chunks * kColumns + index;
+    float maximum = kNoMaximum, total = 0;
+    Float2 sums = {0, 0};
+    for (int first = 0; first < at.chunks; first += kAtOnce) {
+      Float2 states[kAtOnce], values[kAtOnce];
+#pragma unroll
+      for (int c = 0; c < kAtOnce; ++c) {
+        const Partial& partial = partials[smaller(first + c, at.chunks - 1) * kColumns];
+        states[c] = *reinterpret_cast<const Float2*>(&partial.maximum);
+        values[c] = reinterpret_cast<const Float2*>(partial.values)[pair];
+      }
+#pragma unroll
+      for (int c = 0; c < kAtOnce; ++c) {
+        if (first + c >= at.chunks) break;
+        const Merge merge(maximum, states[c].x);
+        total = merge(total, states[c].y);
+        sums = {merge(sums.x, values[c].x), merge(sums.y, values[c].y)};
+      }
+    }
+    const Column column(p.problem, at, index);
+    const float normalizer = p.scoring.normalizer(maximum, total, column.head);
+    reinterpret_cast<u32*>(column.output(p, at))[pair] = pack_pair<T>(sums.x * normalizer, sums.y * normalizer);
+  }
+}
+
+NIBBLE_KERNEL(kThreads, kHead <= 128 ? 2 : 1) {
+  release_next();
+  const int warp = shuffle(int(threadIdx.x) / kWarp, 0), lane = threadIdx.x % kWarp;
+  Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
+  const bool faulted = p.problem.fault->raised;
+  Cursor at(p.problem, p.schedule);
+  if (faulted || at.done()) return await_previous();
+
+  // Absent columns and padding channels stay zero.
+  for (u32 i = threadIdx.x; i < (kColumns + 2) * sizeof(Row) / 16; i += kThreads)
+    reinterpret_cast<Vector*>(shared.queries)[i] = Vector{};
+  if constexpr (!kFused) await_previous();
+  Stream stream = {at};
+#pragma unroll 1
+  for (int stage = 0; stage < kStages; ++stage) stream.request(p, shared);
+  if constexpr (kFused) stream.look_ahead(p, LOOK_AHEAD);
+  sync_block();
+
+  for (; !at.done(); at.next_chunk(p.problem, p.schedule)) {
+    load_queries(p, at, shared, warp, lane);
+    State state(p.problem, at, lane);
+    for (int tile = at.tiles.begin; tile < at.tiles.end; ++tile) {
+      const int newest = kFused ? at.span.start - tile * kKeys : -1;
+      state.score(p.scoring, shared, stream.take<kStages - 1>(shared), tile * kKeys, newest, warp, lane);
+      stream.request(p, shared);
+      state.weigh(shared, stream.take<kStages - 1>(shared), newest, warp, lane);
+      if (tile + 1 == at.tiles.end) state.write(p, at, warp, lane);
+      sync_block();
+      stream.request(p, shared);
+    }
+    if (at.chunks > 1) arrive(p, at, shared);
+  }
+}

@@ -1,0 +1,69 @@
+// How decode attention is dealt to a fixed grid, whatever the lengths are. Parameter: COLUMNS.
+//
+// A column is one query head of one token. A unit is up to COLUMNS columns that share a KV head, so it reads that head
+// once. Its keys are cut into chunks of tiles, which go to the unit's `splits` seats in turn; blocks take seats in
+// turn.
+#pragma once
+
+#include "attention/softmax.cuh"
+
+constexpr int kColumns = COLUMNS;
+
+struct Schedule {
+  int column_groups, splits;
+  int chunk_tiles;  // fixed, at absolute rows; or 0 for one chunk a seat, whose length follows the sequence's
+  int most_chunks;  // of one unit, as scratch is laid out
+};
+
+// Up to here one block is quicker than a merge between blocks.
+constexpr int kUnsplitTiles = 3;
+
+// A place in one block's sequence of tiles.
+struct Cursor {
+  int seat, unit, sequence, kv_head, first_column;
+  Span span;
+  Range seen;          // tiles that the unit sees
+  int origin, length;  // chunk c starts at tile origin + c * length
+  int chunks, chunk;
+  Range tiles;  // what is left of the chunk
+
+  DEVICE Cursor(const Problem& problem, const Schedule& schedule) : seat(blockIdx.x) { settle(problem, schedule); }
+
+  DEVICE bool done() const { return seat < 0; }
+
+  DEVICE void next_chunk(const Problem& problem, const Schedule& schedule) {
+    chunk += schedule.splits;
+    if (chunk < chunks) return open_chunk();
+    seat += gridDim.x;
+    settle(problem, schedule);
+  }
+
+ private:
+  DEVICE void open_chunk() {
+    tiles = {larger(origin + chunk * length, seen.begin), smaller(origin + (chunk + 1) * length, seen.end)};
+  }
+
+  // Finds the first seat from here on that has work. Split 0 always has: a unit that sees nothing gets a masked tile.
+  DEVICE void settle(const Problem& problem, const Schedule& schedule) {
+    const int units = problem.batch * problem.kv_heads * schedule.column_groups;
+    for (; seat < units * schedule.splits; seat += gridDim.x) {
+      unit = seat % units, chunk = seat / units;
+      first_column = unit % schedule.column_groups * kColumns;
+      kv_head = unit / schedule.column_groups % problem.kv_heads;
+      sequence = unit / schedule.column_groups / problem.kv_heads;
+      span = problem.spans[sequence];
+      const int last_token = smaller((first_column + kColumns - 1) / problem.group, problem.tokens - 1);
+      seen = visible_tiles(problem, span, first_column / problem.group, last_token);
+      seen.end = larger(seen.end, seen.begin + 1);
+      if (schedule.chunk_tiles) {
+        length = schedule.chunk_tiles, origin = seen.begin / length * length;
+      } else {
+        length = seen.size() <= kUnsplitTiles ? seen.size() : ceil_div(seen.size(), schedule.splits);
+        origin = seen.begin;
+      }
+      chunks = ceil_div(seen.end - origin, length);
+      if (chunk < chunks) return open_chunk();
+    }
+    seat = -1;
+  }
+};

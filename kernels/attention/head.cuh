@@ -1,0 +1,108 @@
+// The norm and rotation of one head's vector by one warp. Each of the two rounds to T, as a separate node would.
+//
+// Parameters: QK_NORM; ROTARY, the number of rotated channels (a multiple of 16, or 0); INTERLEAVED.
+// A lane holds quads of channels: two words that make two whole rotation pairs.
+#pragma once
+
+#include "attention/problem.cuh"
+
+constexpr bool kQkNorm = QK_NORM, kInterleaved = INTERLEAVED;
+constexpr int kRotatedQuads = ROTARY / 4, kQuads = kHead / 4, kLaneQuads = (kQuads + kWarp - 1) / kWarp;
+
+struct HeadVector {
+  u32 words[kLaneQuads][2];
+
+  DEVICE static int word_index(int quad, int which) {
+    return !kInterleaved && quad < kRotatedQuads ? quad + which * kRotatedQuads : 2 * quad + which;
+  }
+
+  DEVICE static HeadVector load(const T* from, int lane) {
+    HeadVector vector;
+#pragma unroll
+    for (int i = 0; i < 2 * kLaneQuads; ++i) {
+      const int quad = lane + i / 2 * kWarp;
+      vector.words[i / 2][i % 2] = quad < kQuads ? reinterpret_cast<const u32*>(from)[word_index(quad, i % 2)] : 0;
+    }
+    return vector;
+  }
+
+  DEVICE void store(T* to, int lane) const {
+#pragma unroll
+    for (int i = 0; i < 2 * kLaneQuads; ++i) {
+      const int quad = lane + i / 2 * kWarp;
+      if (quad < kQuads) reinterpret_cast<u32*>(to)[word_index(quad, i % 2)] = words[i / 2][i % 2];
+    }
+  }
+};
+
+struct HeadConstants {
+  const T* cos;  // both [positions, ROTARY / 2]
+  const T* sin;
+  const i64* positions;  // [batch, tokens], or null to count from the span's start
+  const T* q_gain;
+  const T* k_gain;
+  float epsilon;
+  int unused;
+};
+
+// What one token's heads need.
+struct HeadTransform {
+  HeadVector q_gain, k_gain;
+  u32 cos[kLaneQuads], sin[kLaneQuads];
+  float epsilon;
+
+  // `row` counts tokens through the batch, and `cache_row` is where this one goes.
+  DEVICE HeadTransform(const HeadConstants& constants, i64 row, int cache_row, int lane) : epsilon(constants.epsilon) {
+    if constexpr (kQkNorm) {
+      q_gain = HeadVector::load(constants.q_gain, lane);
+      k_gain = HeadVector::load(constants.k_gain, lane);
+    }
+    if constexpr (kRotatedQuads > 0) {
+      const i64 position = constants.positions ? constants.positions[row] : cache_row;
+#pragma unroll
+      for (int i = 0; i < kLaneQuads; ++i) {
+        const i64 at = position * kRotatedQuads + smaller(lane + i * kWarp, kRotatedQuads - 1);
+        cos[i] = reinterpret_cast<const u32*>(constants.cos)[at];
+        sin[i] = reinterpret_cast<const u32*>(constants.sin)[at];
+      }
+    }
+  }
+
+  DEVICE void apply(HeadVector& x, bool is_key, int lane) const {
+    if constexpr (kQkNorm) normalize(x, is_key);
+    if constexpr (kRotatedQuads > 0) {
+#pragma unroll
+      for (int i = 0; i < kLaneQuads; ++i)
+        if (lane + i * kWarp < kRotatedQuads) rotate(x.words[i], cos[i], sin[i]);
+    }
+  }
+
+ private:
+  DEVICE void normalize(HeadVector& x, bool is_key) const {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < 2 * kLaneQuads; ++i) {
+      const float low = low_of<T>(x.words[i / 2][i % 2]), high = high_of<T>(x.words[i / 2][i % 2]);
+      sum = fmaf(high, high, fmaf(low, low, sum));
+    }
+    const float factor = fast_rsqrt(fmaf(warp_sum(sum), 1.f / kHead, epsilon));
+#pragma unroll
+    for (int i = 0; i < 2 * kLaneQuads; ++i) {
+      u32& word = x.words[i / 2][i % 2];
+      const u32 gain = is_key ? k_gain.words[i / 2][i % 2] : q_gain.words[i / 2][i % 2];
+      word = pack_pair<T>(low_of<T>(word) * factor * low_of<T>(gain), high_of<T>(word) * factor * high_of<T>(gain));
+    }
+  }
+
+  DEVICE static Float2 turn(float a, float b, float cos, float sin) {
+    return {fmaf(a, cos, -(b * sin)), fmaf(a, sin, b * cos)};
+  }
+
+  DEVICE static void rotate(u32 (&quad)[2], u32 cos, u32 sin) {
+    const float x[4] = {low_of<T>(quad[0]), high_of<T>(quad[0]), low_of<T>(quad[1]), high_of<T>(quad[1])};
+    const Float2 first = turn(x[0], x[kInterleaved ? 1 : 2], low_of<T>(cos), low_of<T>(sin));
+    const Float2 second = turn(x[kInterleaved ? 2 : 1], x[3], high_of<T>(cos), high_of<T>(sin));
+    quad[0] = pack_pair<T>(first.x, kInterleaved ? first.y : second.x);
+    quad[1] = pack_pair<T>(kInterleaved ? second.x : first.y, second.y);
+  }
+};

@@ -1,0 +1,142 @@
+// Portable flash attention for many tokens, on `mma.sync`, in the order of softmax.cuh. It follows prepare.cu.
+//
+// Parameters: those of softmax.cuh; WARPS, of 16 queries each; CHUNK_TILES, or 0 to treat all keys as one chunk.
+// A block takes one head of a run of queries, latest first since those see the most keys, and skips masked tiles.
+#include "attention/tile.cuh"
+
+struct Params {
+  Problem problem;
+  Scoring scoring;
+  const T* queries;  // both [batch, tokens, heads, head size]
+  T* y;
+};
+
+constexpr int kWarps = WARPS, kThreads = kWarps * kWarp, kQueries = kWarps * 16, kChunkTiles = CHUNK_TILES;
+
+// The running softmax of a lane's two queries, g and g + 8.
+struct State {
+  float maximum[2] = {kNoMaximum, kNoMaximum};
+  float totals[4] = {};
+  float sums[2 * kHeadSteps][4] = {};
+
+  DEVICE void merge(const State& chunk) {
+#pragma unroll
+    for (int q = 0; q < 2; ++q) {
+      const Merge merged(maximum[q], chunk.maximum[q]);
+      totals[2 * q] = merged(totals[2 * q], chunk.totals[2 * q]);
+#pragma unroll
+      for (int i = 0; i < 4 * kHeadSteps; ++i)
+        sums[i / 2][2 * q + i % 2] = merged(sums[i / 2][2 * q + i % 2], chunk.sums[i / 2][2 * q + i % 2]);
+    }
+  }
+
+  // Scores a tile's keys, rescales the sums, and returns the weights as fragments.
+  DEVICE void score(u32 (&weights)[kKeySteps][4], const Scoring& scoring, const u32 (&queries)[kHeadSteps][4],
+                    const Tile& keys, int first_key, const Range (&seen)[2], int lane) {
+    float scores[2 * kKeySteps][4] = {};
+#pragma unroll
+    for (int step = 0; step < kHeadSteps; ++step) {
+#pragma unroll
+      for (int i = 0; i < kKeySteps; ++i) {
+        u32 b[4];
+        load_matrices(b, &keys.rows[i * 16 + lane / 16 * 8 + lane % 8].chunks[2 * step + lane / 8 % 2]);
+        mma<T>(scores[2 * i], queries[step], b[0], b[1]);
+        mma<T>(scores[2 * i + 1], queries[step], b[2], b[3]);
+      }
+    }
+#pragma unroll
+    for (int q = 0; q < 2; ++q) {
+      const int begin = seen[q].begin - first_key - lane % 4 * 2, end = seen[q].end - first_key - lane % 4 * 2;
+#pragma unroll
+      for (int i = 0; i < 4 * kKeySteps; ++i)
+        scores[i / 2][2 * q + i % 2] = scoring.capped(scores[i / 2][2 * q + i % 2]);
+      if (begin > 0 || end <= kKeys - 7) {
+#pragma unroll
+        for (int i = 0; i < 4 * kKeySteps; ++i)
+          if (i / 2 * 8 + i % 2 < begin || i / 2 * 8 + i % 2 >= end) scores[i / 2][2 * q + i % 2] = masked();
+      }
+      float best = masked();
+#pragma unroll
+      for (int i = 0; i < 4 * kKeySteps; ++i) best = fmaxf(best, scores[i / 2][2 * q + i % 2]);
+      best = fmaxf(best, shuffle_xor(best, 1));
+      const float factor = scoring.raise(maximum[q], fmaxf(best, shuffle_xor(best, 2)));
+      totals[2 * q] *= factor;
+#pragma unroll
+      for (int i = 0; i < 4 * kHeadSteps; ++i) sums[i / 2][2 * q + i % 2] *= factor;
+#pragma unroll
+      for (int i = 0; i < 2 * kKeySteps; ++i)
+        weights[i / 2][i % 2 * 2 + q] = pack_pair<T>(scoring.weight(scores[i][2 * q], maximum[q]),
+                                                     scoring.weight(scores[i][2 * q + 1], maximum[q]));
+    }
+  }
+
+  DEVICE void weigh(const u32 (&weights)[kKeySteps][4], const Tile& values, int lane) {
+#pragma unroll
+    for (int step = 0; step < kKeySteps; ++step) {
+      mma<T>(totals, weights[step], kOnes, kOnes);
+#pragma unroll
+      for (int i = 0; i < kHeadSteps; ++i) {
+        u32 b[4];
+        load_matrices_transposed(b, &values.rows[step * 16 + lane % 16].chunks[2 * i + lane / 16]);
+        mma<T>(sums[2 * i], weights[step], b[0], b[1]);
+        mma<T>(sums[2 * i + 1], weights[step], b[2], b[3]);
+      }
+    }
+  }
+};
+
+NIBBLE_KERNEL(kThreads, 1) {
+  release_next();
+  await_previous();
+  const Problem& problem = p.problem;
+  if (problem.fault->raised) return;
+  const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, heads = problem.heads();
+  const int head = blockIdx.x % heads, sequence = blockIdx.x / heads;
+  const int first_token = (gridDim.y - 1 - blockIdx.y) * kQueries, token = first_token + warp * 16 + lane / 4;
+  const Span span = problem.spans[sequence];
+  const Range tiles = visible_tiles(problem, span, first_token, smaller(first_token + kQueries, problem.tokens) - 1);
+  const Range seen[2] = {visible(problem, span, token), visible(problem, span, token + 8)};
+  const bool has_queries = first_token + warp * 16 < problem.tokens;
+  const i64 cache = problem.cache_offset(sequence, head / problem.group);
+  Tile &keys = reinterpret_cast<Tile*>(shared_memory())[0], &values = (&keys)[1];
+  keys.request<kThreads>(problem.keys + cache, tiles.begin, span.length);
+  commit_copies();
+
+  const auto offset = [&](int q) { return ((i64(sequence) * problem.tokens + token + 8 * q) * heads + head) * kHead; };
+  u32 queries[kHeadSteps][4];
+#pragma unroll
+  for (int i = 0; i < 4 * kHeadSteps; ++i) {
+    const bool valid = token + i % 2 * 8 < problem.tokens && i / 2 * 8 < kHead;
+    queries[i / 4][i % 4] = valid ? reinterpret_cast<const u32*>(p.queries + offset(i % 2))[i / 2 * 4 + lane % 4] : 0;
+  }
+
+  State state, merged;
+  for (int tile = tiles.begin; tile < tiles.end; ++tile) {
+    await_copies<0>();
+    sync_block();
+    values.request<kThreads>(problem.values + cache, tile, span.length);
+    commit_copies();
+    u32 weights[kKeySteps][4];
+    if (has_queries) state.score(weights, p.scoring, queries, keys, tile * kKeys, seen, lane);
+    await_copies<0>();
+    sync_block();
+    if (tile + 1 < tiles.end) keys.request<kThreads>(problem.keys + cache, tile + 1, span.length);
+    commit_copies();
+    if (has_queries) state.weigh(weights, values, lane);
+    if constexpr (kChunkTiles > 0) {
+      if ((tile + 1) % larger(kChunkTiles, 1) == 0 || tile + 1 == tiles.end) merged.merge(state), state = State();
+    }
+  }
+  await_copies<0>();
+
+  const State& result = kChunkTiles ? merged : state;
+#pragma unroll
+  for (int q = 0; q < 2; ++q) {
+    if (token + 8 * q >= problem.tokens) continue;
+    const float normalizer = p.scoring.normalizer(result.maximum[q], result.totals[2 * q], head);
+#pragma unroll
+    for (int i = 0; i < kHead / 8; ++i)
+      reinterpret_cast<u32*>(p.y + offset(q))[i * 4 + lane % 4] =
+          pack_pair<T>(result.sums[i][2 * q] * normalizer, result.sums[i][2 * q + 1] * normalizer);
+  }
+}

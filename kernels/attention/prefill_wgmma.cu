@@ -1,0 +1,249 @@
+// Hopper's flash attention for many tokens, on `wgmma`. It follows prepare.cu, and treats all keys as one chunk.
+//
+// Parameters: those of softmax.cuh, with a head size that is a multiple of 64; STAGES.
+//
+// Blocks are persistent. One warp feeds tiles of keys and values through two rings. Two warpgroups hold 64 queries each
+// in registers, and take turns on the tensor cores: while one multiplies, the other works out its softmax.
+#include "attention/softmax.cuh"
+#include "ptx/wgmma.cuh"
+
+struct Params {
+  TensorMap keys, values;  // [batch * KV heads, cache rows, head size], in tiles of KEYS x 64
+  Problem problem;
+  Scoring scoring;
+  const T* queries;  // both [batch, tokens, heads, head size]
+  T* y;
+};
+
+constexpr int kWarps = 8, kQueries = 16 * kWarps, kThreads = kWarps * kWarp + kWarpgroup, kStages = STAGES;
+constexpr int kPanels = kHead / 64, kPanelBytes = kKeys * 128, kHeadSteps = kHead / 16, kKeySteps = kKeys / 16;
+constexpr int kTurnBarriers = 1, kOwnBarriers = 3;  // one of each for each warpgroup
+
+struct Shared {
+  u8 tiles[2][kStages][kPanels][kPanelBytes];  // keys, then values
+  Barrier full[2][kStages], empty[2][kStages];
+};
+enum Side { kKeySide, kValueSide };
+
+// One head of a run of queries.
+struct Task {
+  int sequence, head, first_token;
+  Span span;
+  Range tiles;
+
+  // The block's task in this round, if any. Long runs come first, and rounds alternate in direction to even the load.
+  DEVICE bool find(const Problem& problem, int round) {
+    const int heads = problem.heads(), all_heads = problem.batch * heads, runs = ceil_div(problem.tokens, kQueries);
+    const int index = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+    if (index >= all_heads * runs) return false;
+    sequence = index % all_heads / heads, head = index % heads, first_token = (runs - 1 - index / all_heads) * kQueries;
+    span = problem.spans[sequence];
+    tiles = visible_tiles(problem, span, first_token, smaller(first_token + kQueries, problem.tokens) - 1);
+    tiles.end = larger(tiles.end, tiles.begin + 1);
+    return true;
+  }
+};
+
+DEVICE void feed(const Params& p, Shared& shared) {
+  Slot<kStages> slot;
+  Task task;
+  for (int round = 0; task.find(p.problem, round); ++round) {
+    const int cache = task.sequence * p.problem.kv_heads + task.head / p.problem.group;
+    for (int tile = task.tiles.begin; tile < task.tiles.end; ++tile, slot.advance()) {
+#pragma unroll
+      for (int side = kKeySide; side <= kValueSide; ++side) {
+        Barrier* full = &shared.full[side][slot.index];
+        barrier_await(&shared.empty[side][slot.index], slot.parity ^ 1);
+        barrier_arrive_expecting(full, kPanels * kPanelBytes);
+#pragma unroll
+        for (int panel = 0; panel < kPanels; ++panel)
+          copy_tile(shared.tiles[side][slot.index][panel], side ? p.values : p.keys, full, panel * 64, tile * kKeys,
+                    cache);
+      }
+    }
+  }
+}
+
+// One thread's part of a task: queries g and g + 8 of its warp.
+struct Consumer {
+  Shared& shared;
+  int group, lane;
+  Slot<kStages> key_slot, value_slot;
+  u32 queries[kHeadSteps][4], weights[kKeySteps][4];
+  float scores[kKeys / 2], sums[kHead / 2];
+  float maximum[2], totals[2], factors[2];
+
+  DEVICE void await_turn() const {
+    if (PING_PONG) named_sync(kTurnBarriers + group, 2 * kWarpgroup);
+  }
+  DEVICE void pass_turn() const {
+    if (PING_PONG) named_arrive(kTurnBarriers + 1 - group, 2 * kWarpgroup);
+  }
+
+  DEVICE void release(Side side, Slot<kStages>& slot) const {
+    if (lane == 0) barrier_arrive(&shared.empty[side][slot.index]);
+    slot.advance();
+  }
+
+  DEVICE void await_keys() const { barrier_await(&shared.full[kKeySide][key_slot.index], key_slot.parity); }
+
+  // Rows past the sequence's end may hold NaN, which a zero weight would not hide. `rows` of the tile are real.
+  DEVICE void await_values(int rows) const {
+    barrier_await(&shared.full[kValueSide][value_slot.index], value_slot.parity);
+    if (rows >= kKeys) return;
+    for (int i = larger(rows, 0) * 8 + threadIdx.x % kWarpgroup; i < kKeys * 8; i += kWarpgroup)
+      for (auto& panel : shared.tiles[kValueSide][value_slot.index]) reinterpret_cast<Vector*>(panel)[i] = Vector{};
+    fence_async();
+    named_sync(kOwnBarriers + group, kWarpgroup);
+  }
+
+  DEVICE void start_scores() {
+    const u64 keys = swizzled_matrix(shared.tiles[kKeySide][key_slot.index]);
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < kHeadSteps; ++step)
+      wgmma<T>(scores, queries[step], keys + (step / 4 * kPanelBytes + step % 4 * 32) / 16, step > 0);
+    wgmma_commit();
+  }
+
+  DEVICE void start_sums() {
+    const u64 values = swizzled_matrix(shared.tiles[kValueSide][value_slot.index], kPanelBytes);
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < kKeySteps; ++step)
+      wgmma<T, true>(sums, weights[step], values + step * 16 * 128 / 16, true);
+    wgmma_commit();
+  }
+
+  // Turns finished scores into weights, still in fp32. `whole` says that every query sees every key of the tile.
+  DEVICE void softmax(const Scoring& scoring, const Range (&seen)[2], int first_key, bool whole) {
+    pin(scores);
+    release(kKeySide, key_slot);
+#pragma unroll
+    for (float& score : scores) score = scoring.capped(score);
+    if (!whole) {
+#pragma unroll
+      for (int i = 0; i < kKeys / 2; ++i) {
+        const int first = first_key + lane % 4 * 2, at = i / 4 * 8 + i % 2;
+        if (at < seen[i / 2 % 2].begin - first || at >= seen[i / 2 % 2].end - first) scores[i] = masked();
+      }
+    }
+#pragma unroll
+    for (int q = 0; q < 2; ++q) {
+      float best[2] = {scores[2 * q], scores[2 * q + 1]};
+#pragma unroll
+      for (int i = 2; i < kKeys / 4; ++i) best[i % 2] = fmaxf(best[i % 2], scores[i / 2 * 4 + 2 * q + i % 2]);
+      best[0] = fmaxf(best[0], best[1]);
+      best[0] = fmaxf(best[0], shuffle_xor(best[0], 1));
+      factors[q] = scoring.raise(maximum[q], fmaxf(best[0], shuffle_xor(best[0], 2)));
+      totals[q] *= factors[q];
+    }
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) {
+      scores[i] = scoring.weight(scores[i], maximum[i / 2 % 2]);
+      totals[i / 2 % 2] += scores[i];
+    }
+    pin(scores);
+  }
+
+  // Needs the previous tile's sums finished.
+  DEVICE void pack_and_rescale() {
+    pin(sums);
+#pragma unroll
+    for (int i = 0; i < kKeys / 4; ++i) weights[i / 4][i % 4] = pack_pair<T>(scores[2 * i], scores[2 * i + 1]);
+#pragma unroll
+    for (int i = 0; i < kHead / 2; ++i) sums[i] *= factors[i / 2 % 2];
+#pragma unroll
+    for (auto& fragment : weights) pin(fragment);
+    pin(sums);
+  }
+
+  DEVICE void run(const Params& p, const Task& task, int warp) {
+    const Problem& problem = p.problem;
+    const int token = task.first_token + warp * 16 + lane / 4, heads = problem.heads();
+    const auto offset = [&](int q) {
+      return ((i64(task.sequence) * problem.tokens + token + 8 * q) * heads + task.head) * kHead + lane % 4 * 2;
+    };
+#pragma unroll
+    for (int i = 0; i < 4 * kHeadSteps; ++i) {
+      const u32* from = reinterpret_cast<const u32*>(p.queries + offset(i % 2));
+      queries[i / 4][i % 4] = token + i % 2 * 8 < problem.tokens ? from[i / 2 * 4] : 0;
+    }
+    const Range seen[2] = {visible(problem, task.span, token), visible(problem, task.span, token + 8)};
+    const Range by_all = {visible(problem, task.span, task.first_token + warp * 16 + 15).begin,
+                          visible(problem, task.span, task.first_token + warp * 16).end};
+    const auto weigh = [&](int tile) {
+      softmax(p.scoring, seen, tile * kKeys, by_all.begin <= tile * kKeys && (tile + 1) * kKeys <= by_all.end);
+    };
+#pragma unroll
+    for (float& sum : sums) sum = 0;
+    maximum[0] = maximum[1] = kNoMaximum, totals[0] = totals[1] = 0;
+#pragma unroll
+    for (auto& fragment : queries) pin(fragment);
+
+    await_keys();
+    await_turn();
+    start_scores();
+    pass_turn();
+    wgmma_await<0>();
+    weigh(task.tiles.begin);
+    pack_and_rescale();
+#pragma unroll 1
+    for (int tile = task.tiles.begin + 1; tile < task.tiles.end; ++tile) {
+      await_keys();
+      await_values(kKeys);
+      await_turn();
+      start_scores();
+      start_sums();
+      pass_turn();
+      wgmma_await<1>();
+      weigh(tile);
+      wgmma_await<0>();
+      release(kValueSide, value_slot);
+      pack_and_rescale();
+    }
+    await_values(task.span.length - (task.tiles.end - 1) * kKeys);
+    start_sums();
+    wgmma_await<0>();
+    pin(sums);
+    release(kValueSide, value_slot);
+
+#pragma unroll
+    for (int q = 0; q < 2; ++q) {
+      totals[q] += shuffle_xor(totals[q], 1);
+      totals[q] += shuffle_xor(totals[q], 2);
+      if (token + 8 * q >= problem.tokens) continue;
+      const float normalizer = p.scoring.normalizer(maximum[q], totals[q], task.head);
+#pragma unroll
+      for (int i = 0; i < kHead / 8; ++i)
+        reinterpret_cast<u32*>(p.y + offset(q))[i * 4] =
+            pack_pair<T>(sums[4 * i + 2 * q] * normalizer, sums[4 * i + 2 * q + 1] * normalizer);
+    }
+  }
+};
+
+NIBBLE_KERNEL(kThreads, 1) {
+  const int warp = shuffle(int(threadIdx.x) / kWarp, 0);
+  Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
+  if (threadIdx.x < 2 * kStages) {
+    barrier_init(&shared.full[threadIdx.x % 2][threadIdx.x / 2], 1);
+    barrier_init(&shared.empty[threadIdx.x % 2][threadIdx.x / 2], kWarps);
+    fence_async();
+  }
+  sync_block();
+  release_next();
+  await_previous();
+  if (p.problem.fault->raised) return;
+
+  if (warp >= kWarps) {
+    shrink_registers<24>();
+    if (threadIdx.x == kWarps * kWarp) feed(p, shared);
+  } else {
+    grow_registers<240>();
+    Consumer consumer = {shared, warp / 4, int(threadIdx.x % kWarp)};
+    if (consumer.group == 1) consumer.pass_turn();
+    Task task;
+    for (int round = 0; task.find(p.problem, round); ++round) consumer.run(p, task, warp);
+    if (consumer.group == 0) consumer.await_turn();
+  }
+}

@@ -1,0 +1,67 @@
+// The arithmetic of attention's running softmax, shared by all its kernels. Parameters: KEYS, the tile; SOFTCAP.
+//
+// Order: keys come in tiles of KEYS at absolute rows. A tile raises the running maximum, rescales the sums, and adds
+// its weights, rounded to T, and their products with the values in ascending steps of 16 keys. A chunk of tiles starts
+// from a fresh state, and chunks are merged in ascending order. Exponents are in base 2.
+#pragma once
+
+#include "attention/problem.cuh"
+#include "common/activation.cuh"
+#include "common/slices.cuh"
+
+constexpr int kKeys = KEYS;
+constexpr u32 kOnes = kSame<T, f16> ? 0x3c003c00 : 0x3f803f80;
+
+// The maximum before any key: finite, so that no difference of two maxima is NaN.
+constexpr float kNoMaximum = -1e38f;
+
+DEVICE float masked() { return float_of(0xff800000); }
+
+// The factors by which the sums so far and those of a later chunk are merged.
+struct Merge {
+  float earlier, later;
+
+  // Raises `maximum` to cover `other`.
+  DEVICE Merge(float& maximum, float other) {
+    const float raised = fmaxf(maximum, other);
+    earlier = fast_exp2(maximum - raised);
+    later = fast_exp2(other - raised);
+    maximum = raised;
+  }
+
+  DEVICE float operator()(float so_far, float chunk) const { return fmaf(chunk, later, so_far * earlier); }
+};
+
+struct Scoring {
+  const T* sinks;     // one logit a head, or null
+  float to_exponent;  // positive: the scale, or the cap, times log2(e)
+  float inside_cap;   // scale / cap
+  int has_sink;       // without `sinks`, the logit is 0
+  int unused;
+
+  DEVICE float capped(float score) const { return SOFTCAP ? tanhf(score * inside_cap) : score; }
+
+  // Raises `maximum` to cover a tile's best score, and returns the factor for the sums so far.
+  DEVICE float raise(float& maximum, float best) const { return Merge(maximum, best * to_exponent).earlier; }
+
+  DEVICE float weight(float score, float maximum) const { return fast_exp2(fmaf(score, to_exponent, -maximum)); }
+
+  // What the weighted values are multiplied by in the end.
+  DEVICE float normalizer(float maximum, float total, int head) const {
+    if (!has_sink) return total > 0 ? fast_reciprocal(total) : 0.f;
+    const Merge merge(maximum, sinks ? to_float(sinks[head]) * kLog2E : 0.f);
+    return merge.earlier * fast_reciprocal(merge(total, 1.f));
+  }
+};
+
+// The cache rows that a query sees.
+DEVICE Range visible(const Problem& problem, Span span, int token) {
+  const int end = span.start + token + 1;
+  return {larger(end - problem.window, 0), smaller(end, span.length)};
+}
+
+// The tiles that any of a run of queries sees.
+DEVICE Range visible_tiles(const Problem& problem, Span span, int first_token, int last_token) {
+  const int begin = visible(problem, span, first_token).begin / kKeys;
+  return {begin, larger(begin, ceil_div(visible(problem, span, last_token).end, kKeys))};
+}

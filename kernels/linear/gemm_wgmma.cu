@@ -1,0 +1,130 @@
+// The Hopper tiled matmul: y = x W on `wgmma`. Blocks are persistent and take the pieces of gemm_work.cuh in turn.
+//
+// One warp feeds a ring of STAGES units with bulk copies, weights first and x only after the wait for the previous
+// launch. The WARPS others expand weights in registers, as the A operand, while their previous batch of wgmma runs.
+// Parameter: REGISTERS, what each of those may use once the feeding warpgroup has given up its own; 0 for no exchange.
+#include "linear/gemm_work.cuh"
+#include "ptx/copy.cuh"
+#include "ptx/wgmma.cuh"
+
+struct Params {
+  TensorMap x;  // [tokens, K], in tiles of TOKENS x 64
+  Work work;
+};
+
+constexpr int kThreads = kWarps * kWarp + (REGISTERS ? kWarpgroup : kWarp);
+constexpr int kPanelInputs = 64, kPanelBytes = kTokens * kPanelInputs * 2;
+constexpr int kBatchSteps = BATCH_STEPS, kBatches = kUnitSteps / kBatchSteps;
+static_assert(kBatches % 2 == 0, "a unit ends in the second of the two fragment buffers");
+
+struct Shared {
+  u8 x[kStages][kUnitInputs / kPanelInputs][kPanelBytes];
+  u8 weights[kStages][kBlockTiles][kUnitBytes];
+  Barrier full[kStages], empty[kStages];
+};
+
+DEVICE void feed(const Params& p, Shared& shared, int lane) {
+  const Work& work = p.work;
+  const u64 policy = work.token_blocks() == 1 ? streaming_policy() : lasting_policy();
+  const auto request_weights = [&](const Piece& piece, int unit, int slot) {
+    const int tiles = smaller(kBlockTiles, work.tiles - piece.first_tile);
+    if (lane == 0) barrier_arrive_expecting(&shared.full[slot], tiles * kUnitBytes + sizeof(shared.x[0]));
+    sync_warp();
+    if (lane < tiles)
+      copy_bulk(shared.weights[slot][lane], work.unit_at(piece.first_tile + lane, unit), kUnitBytes, &shared.full[slot],
+                policy);
+  };
+
+  if (lane == 0) prefetch_tensor_map(p.x);
+  const Piece first = work.piece(blockIdx.x);
+  const Range first_units = work.units_of(first.slices);
+  int early = smaller(kStages, first_units.size());
+  for (int s = 0; s < early; ++s) request_weights(first, first_units.begin + s, s);
+  await_previous();
+
+  Slot<kStages> slot;
+  for (int index = blockIdx.x; index < work.pieces(); index += gridDim.x) {
+    const Piece piece = work.piece(index);
+    const Range units = work.units_of(piece.slices);
+    for (int unit = units.begin; unit < units.end; ++unit, slot.advance()) {
+      if (early) {
+        --early;
+      } else {
+        barrier_await(&shared.empty[slot.index], slot.parity ^ 1);
+        request_weights(piece, unit, slot.index);
+      }
+      if (lane < kUnitInputs / kPanelInputs)
+        copy_tile(shared.x[slot.index][lane], p.x, &shared.full[slot.index], unit * kUnitInputs + lane * kPanelInputs,
+                  piece.first_token);
+    }
+  }
+}
+
+// Sums `count` units from zero. A warp whose tile lies beyond the matrix multiplies junk, which nobody stores.
+DEVICE void multiply(Sums& sums, Shared& shared, Slot<kStages>& slot, int count, int warp, int lane) {
+  u32 a[2][kBatchSteps][kWarpTiles][4];
+  int previous = 0;
+#pragma unroll 1
+  for (int unit = 0; unit < count; ++unit) {
+    barrier_await(&shared.full[slot.index], slot.parity);
+    LaneWeights weights[kWarpTiles];
+#pragma unroll
+    for (int r = 0; r < kWarpTiles; ++r) weights[r].load(shared.weights[slot.index][warp * kWarpTiles + r], lane);
+    const u64 x = swizzled_matrix(shared.x[slot.index]);
+#pragma unroll
+    for (int batch = 0; batch < kBatches; ++batch) {
+#pragma unroll
+      for (int i = 0; i < kBatchSteps * kWarpTiles; ++i) {
+        weights[i % kWarpTiles].expand(a[batch % 2][i / kWarpTiles][i % kWarpTiles],
+                                       batch * kBatchSteps + i / kWarpTiles);
+        pin(a[batch % 2][i / kWarpTiles][i % kWarpTiles]);
+      }
+      wgmma_fence();
+#pragma unroll
+      for (int i = 0; i < kBatchSteps * kWarpTiles; ++i) {
+        const int step = batch * kBatchSteps + i / kWarpTiles;
+        wgmma<T>(sums[i % kWarpTiles], a[batch % 2][i / kWarpTiles][i % kWarpTiles],
+                 x + (step / 4 * kPanelBytes + step % 4 * 32) / 16, unit > 0 || step > 0);
+      }
+      wgmma_commit();
+      wgmma_await<1>();
+      if (batch == 0 && unit > 0 && lane == 0) barrier_arrive(&shared.empty[previous]);
+    }
+    previous = slot.index;
+    slot.advance();
+  }
+  wgmma_await<0>();
+#pragma unroll
+  for (int r = 0; r < kWarpTiles; ++r) pin(sums[r]);
+  if (lane == 0) barrier_arrive(&shared.empty[previous]);
+}
+
+NIBBLE_KERNEL(kThreads, 1) {
+  const int warp = shuffle(int(threadIdx.x) / kWarp, 0), lane = threadIdx.x % kWarp;
+  Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
+  if (threadIdx.x < kStages) {
+    barrier_init(&shared.full[threadIdx.x], 1);
+    barrier_init(&shared.empty[threadIdx.x], kWarps);
+    fence_async();
+  }
+  sync_block();
+  release_next();
+
+  if (warp >= kWarps) {
+    if constexpr (REGISTERS > 0) shrink_registers<kWarps == 8 ? 40 : 32>();
+    if (warp == kWarps) feed(p, shared, lane);
+  } else {
+    if constexpr (REGISTERS > 0) grow_registers<REGISTERS>();
+    await_previous();
+    Slot<kStages> slot;
+    for (int index = blockIdx.x; index < p.work.pieces(); index += gridDim.x) {
+      const Piece piece = p.work.piece(index);
+      Sums totals;
+      for (int slice = piece.slices.begin; slice < piece.slices.end; ++slice) {
+        Sums sums;
+        multiply(sums, shared, slot, p.work.units_of({slice, slice + 1}).size(), warp, lane);
+        p.work.end_slice(piece, slice, sums, totals, warp, lane);
+      }
+    }
+  }
+}

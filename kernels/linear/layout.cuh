@@ -1,0 +1,114 @@
+// The one weight layout, and how it becomes tensor-core fragments. `linear/layout.rs` mirrors the sizes.
+//
+// Parameters: T; BITS (4, 8, or 16 for dense weights); BLOCK (inputs a scale, at most 128); ZERO_POINTS.
+//
+// A tile is 16 weight rows and a unit is 128 inputs of one tile. A tile's units are contiguous, and tiles follow one
+// another. Rows 2g and 2g + 1 of a tile are rows g and g + 8 of the mma fragment, so a lane gets neighbouring outputs.
+// Padding rows and inputs expand to finite values. A unit holds:
+//
+//   codes        BITS / 2 vectors of 32 lanes x 16 bytes: each lane's fragments for the 8 steps of 16 inputs
+//   scales       for each g and each block, one word: the scales of rows 2g and 2g + 1
+//   zero points  for each g, words whose low half serves row 2g and whose high half serves row 2g + 1
+#pragma once
+
+#include "common/kernel.cuh"
+#include "common/slices.cuh"
+
+constexpr int kBits = BITS, kBlock = BLOCK;
+constexpr bool kZeroPoints = ZERO_POINTS, kDense = kBits == 16;
+
+constexpr int kTileRows = 16, kStepInputs = 16, kUnitSteps = kUnitInputs / kStepInputs;
+constexpr int kUnitBlocks = kDense ? 0 : kUnitInputs / kBlock;
+constexpr int kCodeWords = 2 * kBits;  // of one lane
+constexpr int kZerosInHalf = 16 / kBits;
+constexpr int kZeroWords = kZeroPoints ? (kUnitBlocks + kZerosInHalf - 1) / kZerosInHalf : 0;  // of one g
+constexpr int kScalesAt = kCodeWords * kWarp * 4, kZerosAt = kScalesAt + 8 * kUnitBlocks * 4;
+constexpr int kUnitBytes = kZerosAt + 8 * kZeroWords * 4;
+static_assert(kUnitBytes == UNIT_BYTES, "the host and the kernel disagree on the layout");
+static_assert(kUnitBytes % 16 == 0, "units are copied 16 bytes at a time");
+
+constexpr u32 kOnes = kSame<T, f16> ? 0x3c003c00 : 0x3f803f80;
+
+template <int kCount>
+struct alignas(kCount % 4 == 0   ? 16
+               : kCount % 2 == 0 ? 8
+                                 : 4) Words {
+  u32 word[kCount ? kCount : 1];
+};
+
+// One lane's share of a unit.
+struct LaneWeights {
+  Vector codes[kCodeWords / 4];
+  Words<kUnitBlocks> scales;
+  Words<kZeroWords> zeros;
+
+  DEVICE void load(const u8* unit, int lane) {
+#pragma unroll
+    for (int v = 0; v < kCodeWords / 4; ++v) codes[v] = reinterpret_cast<const Vector*>(unit)[v * kWarp + lane];
+    if constexpr (!kDense) scales = reinterpret_cast<const Words<kUnitBlocks>*>(unit + kScalesAt)[lane / 4];
+    if constexpr (kZeroPoints) zeros = reinterpret_cast<const Words<kZeroWords>*>(unit + kZerosAt)[lane / 4];
+  }
+
+  // The A fragment of one step: (code - zero point) * scale, rounded once to T. `step` is known at compile time.
+  DEVICE void expand(u32 (&a)[4], int step) const {
+    if constexpr (kDense) {
+#pragma unroll
+      for (int r = 0; r < 4; ++r) a[r] = codes[step].word[r];
+    } else {
+      const int block = step * kStepInputs / kBlock;
+      if constexpr (kBits == 4) center_nibbles(a, code_word(step), zero_pair(block));
+      if constexpr (kBits == 8) center_bytes(a, step, zero_pair(block));
+      const u32 even = spread_half<0>(scales.word[block]), odd = spread_half<1>(scales.word[block]);
+#pragma unroll
+      for (int r = 0; r < 4; ++r) a[r] = multiply_pair<T>(a[r], r % 2 ? odd : even);
+    }
+  }
+
+ private:
+  DEVICE u32 code_word(int index) const { return codes[index / 4].word[index % 4]; }
+
+  // Both rows' zero points, in the low bits of the two halves. Higher bits are junk.
+  DEVICE u32 zero_pair(int block) const {
+    if constexpr (kZeroPoints) return zeros.word[block / kZerosInHalf] >> (block % kZerosInHalf * kBits);
+    return 0x00010001u << (kBits - 1);
+  }
+
+  // Nibble r + 4 h of the word is half h of register r. A nibble put into the mantissa of 1024 (fp16) or 128 (bf16)
+  // adds to it exactly. fp16 has room for a nibble four bits higher too, which saves two shifts.
+  DEVICE static void center_nibbles(u32 (&a)[4], u32 word, u32 zero) {
+    constexpr u32 kNibbles = 0x000f000f, kSigns = 0x80008000;
+    constexpr u32 kBase = kSame<T, f16> ? 0x64006400 : 0x43004300;
+    u32 offsets = kZeroPoints ? mask_and_set(zero, kNibbles, kBase | kSigns) : zero | kBase | kSigns;
+    if constexpr (kSame<T, f16>) {
+      constexpr u32 kSixteenths = 0x2c002c00;
+      // The odd row's code arrives as 64 + code, so its offset moves from -1024 - zero to -64 - zero.
+      offsets = kZeroPoints ? fma_pair<T>(offsets, kOnes, 0x63800000) : 0xd480e408;
+#pragma unroll
+      for (int r = 0; r < 4; r += 2) {
+        a[r] = fma_pair<T>(mask_and_set(word >> 4 * r, kNibbles, kBase), kOnes, spread_half<0>(offsets));
+        a[r + 1] = fma_pair<T>(mask_and_set(word >> 4 * r, kNibbles << 4, kBase), kSixteenths, spread_half<1>(offsets));
+      }
+    } else {
+#pragma unroll
+      for (int r = 0; r < 4; ++r) {
+        const u32 offset = r % 2 ? spread_half<1>(offsets) : spread_half<0>(offsets);
+        a[r] = fma_pair<T>(mask_and_set(word >> 4 * r, kNibbles, kBase), kOnes, offset);
+      }
+    }
+  }
+
+  // Bytes 2 (r % 2) and 2 (r % 2) + 1 of the step's word r / 2 are the halves of register r.
+  DEVICE void center_bytes(u32 (&a)[4], int step, u32 zero) const {
+#pragma unroll
+    for (int r = 0; r < 4; ++r) {
+      const u32 word = code_word(2 * step + r / 2), first = r % 2 * 2;
+      if constexpr (kSame<T, f16>) {
+        const u32 offset = pick_bytes(zero, 0xe4, 0x4040 + 0x0101 * first);
+        a[r] = fma_pair<T>(pick_bytes(word, 0x64, 0x4140 + 0x0101 * first), kOnes, offset);
+      } else {  // bf16's mantissa is too short for a byte, so use that of 2^23 in fp32
+        const auto widen = [](u32 bytes, u32 at) { return float_of(pick_bytes(bytes, 0x4b000000, 0x7440 + at)); };
+        a[r] = pack_pair<T>(widen(word, first) - widen(zero, first), widen(word, first + 1) - widen(zero, first));
+      }
+    }
+  }
+};
