@@ -7,6 +7,8 @@
 #include "ptx/copy.cuh"
 #include "ptx/mma.cuh"
 
+using T = ELEMENT;
+
 constexpr int kThreads = 128;
 constexpr int kTile = 64;
 constexpr int kVector = 16 / sizeof(T);

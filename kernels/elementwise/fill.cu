@@ -1,6 +1,8 @@
 // Writes up to CAPACITY integers that the host knows, as T. One block of CAPACITY threads.
 #include "common/kernel.cuh"
 
+using T = ELEMENT;
+
 struct Params {
   T* out;
   int count;

@@ -2,6 +2,8 @@
 // Statistics are fp32, and the variance is summed around the mean. Their order depends on the width alone.
 #include "common/block_reduce.cuh"
 
+using T = ELEMENT;
+
 constexpr int kThreads = 256;
 
 struct Params {

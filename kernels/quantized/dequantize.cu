@@ -3,6 +3,8 @@
 #include "gather/ids.cuh"
 #include "quantized/codes.cuh"
 
+using T = ELEMENT;
+
 constexpr int kThreads = 256;
 
 struct Params {

@@ -7,6 +7,8 @@
 #include "common/fault.cuh"
 #include "quantized/codes.cuh"
 
+using T = ELEMENT;
+
 constexpr int kWarps = 4;
 
 struct Params {

@@ -3,6 +3,8 @@
 #include "common/block_reduce.cuh"
 #include "common/chunk.cuh"
 
+using T = ELEMENT;
+
 enum Reduction { ReduceSum, ReduceMean, ReduceMax, ReduceMin };
 
 struct Params {

@@ -2,6 +2,8 @@
 // A position outside the tables raises a fault, and its token is not rotated.
 #include "common/fault.cuh"
 
+using T = ELEMENT;
+
 constexpr int kThreads = 256;
 
 struct Params {

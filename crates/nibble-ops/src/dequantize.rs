@@ -46,7 +46,7 @@ impl Quantized<'_> {
             }
         };
         let kernel = KernelSpec::new("quantized/dequantize.cu", name)
-            .with("T", c_type(output.dtype))
+            .with("ELEMENT", c_type(output.dtype))
             .with("BITS", self.bits)
             .with("SIGNED", matches!(self.codes.dtype, DataType::I4 | DataType::I8));
         let call = Call::new(kernel, [blocks(output.count(), THREADS)?, 1, 1], THREADS)

@@ -38,7 +38,7 @@ impl Op for LayerNorm {
             planner.contiguous_place(row.as_ref())
         };
         let (gain, shift) = (row_of(1)?, row_of(2)?);
-        let kernel = KernelSpec::new("layer_norm/layer_norm.cu", "layer_norm").with("T", c_type(input.dtype));
+        let kernel = KernelSpec::new("layer_norm/layer_norm.cu", "layer_norm").with("ELEMENT", c_type(input.dtype));
         let call = Call::new(kernel, [blocks(leading.iter().product(), 1)?, 1, 1], THREADS)
             .shared(THREADS / 32 * size_of::<f32>())
             .traffic(2 * input.bytes())

@@ -54,7 +54,7 @@ impl Planner<'_> {
         let elements = tensor.known.as_deref().context("a tensor is neither on the device nor known to the host")?;
         for (index, piece) in elements.chunks(FILL_ELEMENTS).enumerate() {
             let kernel = KernelSpec::new("elementwise/fill.cu", "fill")
-                .with("T", c_type(tensor.dtype))
+                .with("ELEMENT", c_type(tensor.dtype))
                 .with("CAPACITY", FILL_ELEMENTS);
             let call = Call::new(kernel, [1, 1, 1], FILL_ELEMENTS)
                 .writes(to.advanced(tensor.dtype, index * FILL_ELEMENTS))

@@ -75,7 +75,7 @@ impl Op for Gemm {
         let c = planner.optional(2).map(|c| c.broadcast(&[m, n])).transpose()?.filter(|_| self.beta != 0.0);
 
         let kernel = KernelSpec::new("dense/matmul.cu", "matmul")
-            .with("T", c_type(self.dtype))
+            .with("ELEMENT", c_type(self.dtype))
             .with("A_K_INNER", a.strides()[1] == 1)
             .with("B_K_INNER", b.strides()[1] == 1);
         let call = Call::new(kernel, [grid, 1, 1], THREADS)

@@ -35,7 +35,7 @@ impl Op for MatMulNBits {
 
         let tile = if tokens == 1 { 1 } else { 4 };
         let kernel = KernelSpec::new("quantized/matmul_nbits.cu", "matmul_nbits_general")
-            .with("T", c_type(self.dtype))
+            .with("ELEMENT", c_type(self.dtype))
             .with("BITS", self.bits)
             .with("TILE", tile)
             .with("FLOAT_ZERO_POINTS", self.zero_points == Some(self.dtype))

@@ -91,7 +91,7 @@ impl Op for Reduce {
             let threads = if is_integral(input.dtype) { 1024 } else { 128 };
             let kernel = KernelSpec::new("reduce/reduce.cu", snake_case(&self.op_type))
                 .with("REDUCTION", &self.op_type)
-                .with("T", c_type(input.dtype))
+                .with("ELEMENT", c_type(input.dtype))
                 .with("OUT", c_type(self.output))
                 .with("THREADS", threads);
             let call = Call::new(kernel, [blocks(rows, 1)?, 1, 1], threads)

@@ -65,3 +65,6 @@ pub fn prepare(graph: &mut Graph<'_>, target: &Target) -> Result<()> {
     graph.drop_dead_nodes();
     Ok(())
 }
+
+#[cfg(test)]
+mod tests;

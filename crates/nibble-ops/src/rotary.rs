@@ -80,7 +80,7 @@ impl Op for Rotary {
             cos.shape
         );
 
-        let kernel = KernelSpec::new("rotary/rotary.cu", "rotary").with("T", c_type(input.dtype));
+        let kernel = KernelSpec::new("rotary/rotary.cu", "rotary").with("ELEMENT", c_type(input.dtype));
         let mut call = Call::new(kernel, [blocks(input.count(), THREADS)?, 1, 1], THREADS)
             .traffic(2 * input.bytes())
             .writes(planner.output(0, input.dtype, &input.shape).address()?);
