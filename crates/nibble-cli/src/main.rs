@@ -12,7 +12,7 @@ mod text;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use commands::{ab, bench, generate, parity};
+use commands::{ab, bench, generate, inspect, parity};
 
 #[derive(Parser)]
 #[command(name = "nibble", version, about = "Runs language models on Nibble, through ONNX Runtime")]
@@ -31,6 +31,8 @@ enum Command {
     Parity(parity::Args),
     /// Compare the speed of two sets of options or two plugin builds
     Ab(ab::Args),
+    /// Show what is claimed, fused and declined, and the memory needed; needs no GPU
+    Inspect(inspect::Args),
 }
 
 /// The exit status of a comparison that found a difference.
@@ -51,6 +53,7 @@ fn main() -> ExitCode {
         Command::Bench(args) => bench::run(&args).map(succeeded),
         Command::Parity(args) => parity::run(&args).map(|agree| ExitCode::from(if agree { 0 } else { DIFFERENT })),
         Command::Ab(args) => ab::run(&args).map(succeeded),
+        Command::Inspect(args) => inspect::run(&args).map(succeeded),
     };
     result.unwrap_or_else(|error| {
         eprintln!("error: {error:#}");

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::path::PathBuf;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use serde::Serialize;
@@ -127,7 +127,7 @@ fn drive(
     case: Case,
     prefills: usize,
     steps: usize,
-) -> Result<(Vec<f64>, Vec<std::time::Duration>, Vec<u32>)> {
+) -> Result<(Vec<f64>, Vec<Duration>, Vec<u32>)> {
     let mut decoder = Decoder::new(session, args.style, case.batch, case.prompt_length + args.tokens)?;
     let prompts = session.model.seeded_prompt(case, 0);
     let (mut prefill_ms, mut step_times, mut tokens) = (Vec::new(), Vec::new(), Vec::new());

@@ -52,6 +52,9 @@ pub fn run(args: &Args) -> Result<()> {
     let session = Session::nibble(&runtime, &plugin, &model, &args.common.options)?;
     let mut decoder = Decoder::new(&session, Style::Fixed, 1, prompt_length + limit - 1)?;
     eprintln!("loaded on {} in {:.1} s", session.stats()?.device_name(), start.elapsed().as_secs_f64());
+    if !args.raw && !tokenizer.has_template() {
+        eprintln!("the model has no chat template, so it continues the prompt as it is");
+    }
 
     let prefill = decoder.prefill(&[prompt], args.prefill_chunk)?;
     let mut text_of = tokenizer.stream();

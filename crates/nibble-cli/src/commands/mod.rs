@@ -4,6 +4,7 @@ pub mod ab;
 mod agreement;
 pub mod bench;
 pub mod generate;
+pub mod inspect;
 mod kernel_times;
 pub mod parity;
 

@@ -55,7 +55,7 @@ pub struct Args {
     /// The most prompt tokens in one step, for a batch of one
     #[arg(long, value_name = "N", default_value_t = PREFILL_CHUNK, value_parser = count)]
     prefill_chunk: usize,
-    /// How Nibble is called; the reference always has fixed buffers
+    /// How Nibble is called; the reference always has a bound cache
     #[arg(long, value_enum, default_value_t = Style::Fixed)]
     style: Style,
     /// Print one line of JSON
@@ -167,7 +167,9 @@ fn compare(
 ) -> Result<(Agreement, Vec<u32>)> {
     let capacity = prompt[0].len() + args.tokens - 1;
     let mut ours = Decoder::new(ours, args.style, prompt.len(), capacity)?;
-    let mut reference = Decoder::new(reference, Style::Fixed, prompt.len(), capacity).context("the reference")?;
+    // Both sides see masks of one width, which LongRoPE's results depend on.
+    let style = if args.style == Style::Plain { Style::GrowingMask } else { args.style };
+    let mut reference = Decoder::new(reference, style, prompt.len(), capacity).context("the reference")?;
     let (mut agreement, mut tokens, mut next) = (Agreement::default(), Vec::new(), Vec::new());
     for step in 0..args.tokens {
         let advance = |decoder: &mut Decoder<'_>| {

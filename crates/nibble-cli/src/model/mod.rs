@@ -10,12 +10,25 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 pub use config::Config;
 use nibble_graph::onnx::OnnxFile;
+use nibble_ops::Target;
 pub use signature::{Port, Signature, State};
 use tempfile::TempDir;
 
 use crate::args::Case;
 
 const CONFIG_FILE: &str = "genai_config.json";
+
+/// What is claimed and fused does not depend on the GPU, so the smallest one stands for all.
+pub const ANY_GPU: Target = Target {
+    arch: 80,
+    multiprocessors: 16,
+    shared_per_block: 99 << 10,
+    shared_per_multiprocessor: 100 << 10,
+    warpgroup_mma: false,
+    prefetch: true,
+    fusion: true,
+    batch_invariant: false,
+};
 
 pub struct Model {
     pub folder: PathBuf,
@@ -36,12 +49,13 @@ impl Model {
         Self::new(folder, config, file, None)
     }
 
-    /// Opens only the ONNX file, which needs no configuration if `path` names it.
-    pub fn open_file(path: &Path) -> Result<OnnxFile> {
-        OnnxFile::open(&match locate(path)? {
-            (_, Some(file)) => file,
-            (folder, None) => folder.join(read_config(&folder)?.decoder.filename),
-        })
+    /// Opens a decoder, or any ONNX file that `path` names and no configuration describes as one.
+    pub fn open_any(path: &Path) -> Result<(OnnxFile, Option<(Signature, Config)>)> {
+        match (Self::open(path), locate(path)?) {
+            (Ok(model), _) => Ok((model.file, Some((model.signature, model.config)))),
+            (Err(_), (_, Some(file))) => Ok((OnnxFile::open(&file)?, None)),
+            (Err(error), _) => Err(error),
+        }
     }
 
     /// The same model as ONNX Runtime's CPU provider can run it, in a temporary folder that goes when it is dropped.
@@ -58,6 +72,12 @@ impl Model {
         let signature = Signature::read(&graph, &config).with_context(mismatch)?;
         let streamed_bytes = traffic::streamed_bytes(&graph);
         Ok(Self { folder, config, file, signature, streamed_bytes, _temporary: temporary })
+    }
+
+    /// The nodes that Nibble would leave to another provider, with the reasons.
+    pub fn declined(&self) -> Option<String> {
+        let declined = nibble_engine::claim(&self.file.graph().ok()?, &[], &ANY_GPU).ok()?.declined;
+        (!declined.0.is_empty()).then(|| declined.to_string())
     }
 
     /// Token ids from a seed, a row for each sequence.

@@ -21,6 +21,7 @@ pub struct Plugin {
     /// Among the environment's devices. Two builds offer devices of one name, so only the order tells them apart.
     device_index: usize,
     stats_json: TextFunction,
+    last_error: TextFunction,
     read_speed: unsafe extern "C" fn(c_int) -> f64,
 }
 
@@ -45,7 +46,7 @@ impl Plugin {
         let offered = environment.devices().count() - first;
         ensure!(offered > 0, "Nibble has no device to run on: {}", read_text(last_error));
         ensure!(device < offered, "there is no device {device}: Nibble found {offered}, numbered from 0");
-        Ok(Self { path, environment, device_index: first + device, stats_json, read_speed })
+        Ok(Self { path, environment, device_index: first + device, stats_json, last_error, read_speed })
     }
 
     /// The library's real path.
@@ -67,7 +68,7 @@ impl Plugin {
     pub fn read_speed(&self) -> Result<f64> {
         // SAFETY: the function takes any ordinal.
         let speed = unsafe { (self.read_speed)(self.device().memory_info(false).device_id()) };
-        ensure!(speed > 0.0, "cannot measure the device's read speed, which needs 2 GiB of free memory");
+        ensure!(speed > 0.0, "cannot measure the device's read speed: {}", read_text(self.last_error));
         Ok(speed)
     }
 

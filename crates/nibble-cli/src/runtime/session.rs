@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ffi::{CString, c_char};
 use std::ptr::{self, NonNull};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Error, Result, anyhow};
 use ort::AsPointer;
 use ort::memory::{AllocationDevice, Allocator, AllocatorType, MemoryInfo, MemoryType};
 use ort::session::IoBinding;
@@ -36,13 +36,8 @@ impl<'m> Session<'m> {
         let options: Vec<_> = options.iter().map(|o| (format!("{provider}.{}", o.key), o.value.clone())).collect();
         let builder = builder(runtime)?.with_disable_cpu_fallback().map_err(log::explain)?;
         let builder = builder.with_devices([plugin.device()], Some(&options)).map_err(log::explain)?;
-        let mut session = Self::load(runtime, builder, model, Some(device.memory_info(false))).map_err(|error| {
-            if !format!("{error:#}").contains("fallback to CPU EP has been explicitly disabled") {
-                return error;
-            }
-            let path = model.file.path().display();
-            anyhow!("Nibble cannot run every node of {path}; `nibble inspect` lists the nodes and the reasons")
-        })?;
+        let load = || Self::load(runtime, builder, model, Some(device.memory_info(false)));
+        let mut session = log::quiet_on_failure(load).map_err(|error| explain_declined(model, error))?;
         session.exchange = session.device.clone();
         let newest = plugin.stats()?.pop().context("the plugin did not take the model")?;
         session.plugin = Some((plugin.clone(), newest.session));
@@ -120,8 +115,9 @@ impl<'m> Session<'m> {
         }
         .map_err(log::explain)?;
         let adopt = |result| {
+            let result = NonNull::new(result).context("an output is missing")?;
             // SAFETY: the value is ours to release, and a model's signature holds only tensors.
-            let value = unsafe { DynTensor::from_ptr(NonNull::new(result).context("an output is missing")?, None) };
+            let value = unsafe { DynTensor::from_ptr(result, Some(self.inner.allocator())) };
             let shape: Vec<usize> = value.shape().iter().map(|&size| size as usize).collect();
             let dtype = tensor::data_type(value.dtype().tensor_type().context("an output is not a tensor")?)?;
             Ok(self.host.adopt(value, dtype, &shape))
@@ -163,6 +159,16 @@ impl Binding<'_> {
         // SAFETY: the binding belongs to this session, and its tensors are alive.
         unsafe { call!(RunWithBinding(self.session.ptr().cast_mut(), ptr::null(), self.inner.ptr())) }
             .map_err(log::explain)
+    }
+}
+
+/// ONNX Runtime's two messages for a declined node name neither the reason nor, in one case, the node.
+fn explain_declined(model: &Model, error: Error) -> Error {
+    let signs = ["fallback to CPU EP has been explicitly disabled", "Could not find an implementation"];
+    let is_about_placement = signs.iter().any(|sign| format!("{error:#}").contains(sign));
+    match is_about_placement.then(|| model.declined()).flatten() {
+        Some(nodes) => anyhow!("Nibble cannot run these nodes of {}: {nodes}", model.file.path().display()),
+        None => error,
     }
 }
 

@@ -147,7 +147,7 @@ unsafe fn borrow(allocator: &Allocator, data: *mut u8, dtype: DataType, shape: &
     // SAFETY: the caller vouches for the memory, and the new value is ours to release.
     unsafe {
         call!(CreateTensorWithDataAsOrtValue(info, data.cast(), bytes, dims.as_ptr(), dims.len(), kind, &mut value))?;
-        Ok(DynTensor::from_ptr(NonNull::new(value).context("ONNX Runtime returned no tensor")?, None))
+        Ok(DynTensor::from_ptr(NonNull::new(value).context("ONNX Runtime returned no tensor")?, Some(allocator)))
     }
 }
 

@@ -33,7 +33,7 @@ impl ChatTemplate {
             (Some(source), _) | (None, Some(source)) => Some(source),
             (None, None) => default_template(&json("chat_template.json")?)?,
         };
-        Ok(source.map(|source| Self::new(&source, &config)))
+        Ok(source.filter(|source| !source.trim().is_empty()).map(|source| Self::new(&source, &config)))
     }
 
     fn new(source: &str, config: &Value) -> Self {

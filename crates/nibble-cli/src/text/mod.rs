@@ -37,6 +37,10 @@ impl Tokenizer {
         Ok(Self { inner, template: if raw { None } else { ChatTemplate::open(&model.folder)? } })
     }
 
+    pub fn has_template(&self) -> bool {
+        self.template.is_some()
+    }
+
     pub fn encode(&self, system: Option<&str>, prompt: &str) -> Result<Vec<u32>> {
         let encoding = match &self.template {
             // A template writes the special tokens itself.

@@ -1,0 +1,142 @@
+//! `nibble inspect`. It asks the plugin's own code, with neither ONNX Runtime nor a device.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fmt;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use nibble_graph::{Activation, Attribute, Graph, Node, WeightFormat};
+use serde::Serialize;
+
+use crate::args::count;
+use crate::model::{ANY_GPU, Model};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// An onnxruntime-genai model folder, or any .onnx file
+    model: PathBuf,
+    /// Sequences to size the cache for
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = count)]
+    batch: usize,
+    /// Tokens a sequence to size the cache for [default: the model's whole context]
+    #[arg(long, value_name = "N", value_parser = count)]
+    context: Option<usize>,
+    /// Print one line of JSON
+    #[arg(long)]
+    json: bool,
+}
+
+type Counts = BTreeMap<String, usize>;
+
+#[derive(Serialize)]
+struct Report {
+    model: PathBuf,
+    /// By operator.
+    claimed: Counts,
+    /// By operator and reason.
+    declined: BTreeMap<String, Counts>,
+    /// What runs in place of the claimed nodes.
+    fused: Counts,
+    weight_bytes: usize,
+    /// Absent for a file that no `genai_config.json` describes.
+    decoder: Option<DecoderMemory>,
+}
+
+#[derive(Serialize)]
+struct DecoderMemory {
+    batch: usize,
+    context: usize,
+    cache_bytes: usize,
+    logits_bytes_per_token: usize,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let (file, signature) = Model::open_any(&args.model)?;
+    let graph = file.graph()?;
+    let cannot_load = || format!("Nibble cannot load {}", file.path().display());
+    let claim = nibble_engine::claim(&graph, &[], &ANY_GPU).with_context(cannot_load)?;
+
+    let claimed = || claim.groups.iter().flatten().map(|&index| &graph.nodes[index]);
+    let mut fused = Vec::new();
+    for group in &claim.groups {
+        let mut part = nibble_engine::extract(&graph, group);
+        nibble_ops::prepare(&mut part, &ANY_GPU).with_context(cannot_load)?;
+        fused.extend(part.nodes.iter().map(describe));
+    }
+    let decoder = signature.map(|(signature, config)| {
+        let (batch, context) = (args.batch, args.context.unwrap_or(config.context_length));
+        let logits_bytes_per_token = signature.logits.dtype.bytes(signature.logits_width);
+        DecoderMemory { batch, context, cache_bytes: signature.state_bytes(batch, context), logits_bytes_per_token }
+    });
+    let report = Report {
+        model: args.model.clone(),
+        claimed: tally(claimed().map(|node| node.op_type.clone())),
+        fused: tally(fused),
+        weight_bytes: weight_bytes(&graph, claimed()),
+        declined: claim.declined.0,
+        decoder,
+    };
+    super::print(&report, args.json)
+}
+
+fn tally(names: impl IntoIterator<Item = String>) -> Counts {
+    let mut counts = Counts::new();
+    names.into_iter().for_each(|name| *counts.entry(name).or_default() += 1);
+    counts
+}
+
+/// The constants that `nodes` read, each once, and those in their subgraphs.
+fn weight_bytes<'a>(graph: &Graph<'_>, nodes: impl Iterator<Item = &'a Node<'a>>) -> usize {
+    let (mut inputs, mut bytes) = (HashSet::new(), 0);
+    for node in nodes {
+        inputs.extend(node.inputs.iter().flatten().copied());
+        for attribute in node.attributes.values() {
+            if let Attribute::Graph(branch) = attribute {
+                bytes += branch.values.iter().filter_map(|v| Some(v.constant.as_ref()?.bytes.len())).sum::<usize>();
+            }
+        }
+    }
+    bytes + inputs.into_iter().filter_map(|id| Some(graph[id].constant.as_ref()?.bytes.len())).sum::<usize>()
+}
+
+/// A rewritten node's operator or, for a matmul, everything that it does, in order.
+fn describe(node: &Node<'_>) -> String {
+    let Some(Attribute::Linear(linear)) = node.attributes.get("linear") else { return node.op_type.clone() };
+    let format = match linear.format {
+        WeightFormat::Quantized { bits, .. } => format!("int{bits}"),
+        WeightFormat::Dense { .. } => "dense".into(),
+    };
+    if node.op_type == "Lookup" {
+        return format!("{format} embedding");
+    }
+    let widths: Vec<_> = linear.parts.iter().map(|part| part.n.to_string()).collect();
+    let matmul = format!("{format} matmul {} to {}", linear.k, widths.join("|"));
+    let stages = [
+        linear.norm.map(|_| "RMS norm"),
+        Some(&matmul),
+        linear.parts.iter().any(|part| part.bias.is_some()).then_some("bias"),
+        linear.gate.map(|gate| if gate == Activation::Silu { "SiLU gate" } else { "GELU gate" }),
+        node.input(1).map(|_| "residual"),
+    ];
+    stages.into_iter().flatten().collect::<Vec<_>>().join(" + ")
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let reasons = self.declined.iter().flat_map(|(op_type, reasons)| reasons.iter().map(move |r| (op_type, r)));
+        let declined = reasons.map(|(op_type, (reason, count))| (format!("{op_type}: {reason}"), *count)).collect();
+        writeln!(f, "{}", self.model.display())?;
+        for (title, counts) in [("claimed", &self.claimed), ("declined", &declined), ("after fusion", &self.fused)] {
+            writeln!(f, "\n{title}: {} nodes", counts.values().sum::<usize>())?;
+            counts.iter().try_for_each(|(name, count)| writeln!(f, "{count:>6}  {name}"))?;
+        }
+        let line = |bytes: usize, what: &str| format!("{:>10.1} MB  {what}", bytes as f64 / 1e6);
+        writeln!(f, "\nmemory, besides the CUDA context and a prompt's intermediates")?;
+        writeln!(f, "{}", line(self.weight_bytes, "weights"))?;
+        if let Some(DecoderMemory { batch, context, cache_bytes, logits_bytes_per_token }) = self.decoder {
+            writeln!(f, "{}", line(cache_bytes, &format!("cache for {batch} x {context} tokens")))?;
+            writeln!(f, "{}", line(logits_bytes_per_token * 1000, "logits of 1,000 tokens"))?;
+        }
+        Ok(())
+    }
+}
