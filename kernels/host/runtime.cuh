@@ -45,7 +45,7 @@ struct Thread {
   Dim3 index;
   u32* registers;
   Block* block;
-  void (*suspend)(Thread*, u32 reason);
+  const void* suspend;
 };
 
 struct Entry {
@@ -66,11 +66,26 @@ DEVICE const Runtime& runtime() { return *thread()->block->runtime; }
 
 // The words through which this lane takes part in a warp-wide instruction.
 struct Registers {
-  u32* first = thread()->registers;
-  DEVICE u32& operator[](int index) const { return first[32 * index]; }
+  // Claiming no alignment spares the check of each access.
+  typedef u32 Word __attribute__((aligned(1)));
+  Word* first = thread()->registers;
+  DEVICE Word& operator[](int index) const { return first[32 * index]; }
 };
 
-// Returns when the other threads have come too and the instruction is done.
-DEVICE void stop(Stop reason, u32 line) { thread()->suspend(thread(), reason | line << 8); }
+// Goes on when the other threads have come too and the instruction is done. It jumps to `suspend`, which jumps back:
+// a call that is open during a switch of fibers would make the CPU mispredict two returns.
+DEVICE void stop(Stop reason, u32 line) {
+  Thread* self = thread();
+  u32 both = reason | line << 8;
+  const void* target = self->suspend;
+  asm volatile(
+      "lea -128(%%rsp), %%rsp; push %%rbp; push %%rbx; mov %%rsp, %%rcx; and $-16, %%rsp; push $0;"
+      "lea 1f(%%rip), %%rdx; jmp *%%rax;"
+      "1: pop %%rbx; pop %%rbp; lea 128(%%rsp), %%rsp"
+      : "+D"(self), "+S"(both), "+a"(target)
+      :
+      : "memory", "cc", "rcx", "rdx", "r8", "r9", "r10", "r11", "r12", "r13", "r14", "r15", "xmm0", "xmm1", "xmm2",
+        "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9", "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15");
+}
 
 }  // namespace host

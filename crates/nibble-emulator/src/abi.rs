@@ -98,13 +98,19 @@ pub struct Thread<'a> {
     pub index: [u32; 3],
     pub registers: *mut u32,
     pub block: &'a Block<'a>,
-    pub suspend: extern "C" fn(&Thread, Stop),
+    pub suspend: unsafe extern "C" fn(&Thread, Stop, usize, usize) -> !,
     // Kernels see no further.
     pub yielder: &'a Yielder<(), Stop>,
 }
 
-pub extern "C" fn suspend(thread: &Thread, stop: Stop) {
+/// Suspends the fiber, and afterwards goes on at `code` with the stack pointer `stack`.
+///
+/// # Safety
+/// Only `host::stop` may come here. It has saved every register.
+pub unsafe extern "C" fn suspend(thread: &Thread, stop: Stop, code: usize, stack: usize) -> ! {
     thread.yielder.suspend(stop);
+    // SAFETY: `host::stop` expects this jump, and the frame that it abandons owns nothing.
+    unsafe { std::arch::asm!("mov rsp, {}", "jmp {}", in(reg) stack, in(reg) code, options(noreturn)) }
 }
 
 impl Thread<'_> {

@@ -34,17 +34,20 @@ DEVICE Floats widen(u32 pair) {
   return Floats(__builtin_ia32_punpcklwd128(Halves{}, halves));
 }
 
+DEVICE u32 high_halves(Words words) { return Words(__builtin_ia32_pshuflw(Halves(words), 0b1101))[0]; }
+
 template <class T>
 DEVICE u32 narrow(Floats x) {
   if constexpr (kSame<T, f16>) return Words(__builtin_ia32_vcvtps2ph(x, 0))[0];
   const Words bits = Words(x);
-  const Words nearest = x == x ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : Words{} + 0x7fff;
-  return nearest[0] | nearest[1] << 16;
+  return high_halves(x == x ? bits + 0x7fff + (bits >> 16 & 1) : Words{} + 0x7fff0000);
 }
 
 // Rounding to odd first makes the second rounding, to 16 bits, that of the exact result.
-__attribute__((noinline, cold)) static Floats fma_to_odd(Floats a, Floats b, Floats c) {
-  return Floats{runtime().fma_to_odd(a[0], b[0], c[0]), runtime().fma_to_odd(a[1], b[1], c[1])};
+template <class T>
+__attribute__((noinline, cold)) u32 careful_fma(u32 a, u32 b, u32 c) {
+  const Floats x = widen<T>(a), y = widen<T>(b), z = widen<T>(c);
+  return narrow<T>(Floats{runtime().fma_to_odd(x[0], y[0], z[0]), runtime().fma_to_odd(x[1], y[1], z[1])});
 }
 
 DEVICE float flush_subnormal(float x) { return fabsf(x) < 0x1p-126f ? __builtin_copysignf(0, x) : x; }
@@ -69,14 +72,13 @@ DEVICE u32 pack_pair(float low, float high) {
   return host::narrow<T>(host::Floats{low, high});
 }
 
+// A sum that already fits 16 bits, as in unpacking weights, is not rounded a second time.
 template <class T>
 DEVICE u32 fma_pair(u32 a, u32 b, u32 c) {
-  const host::Floats x = host::widen<T>(a), y = host::widen<T>(b), z = host::widen<T>(c);
-  const host::Floats product = x * y;
-  host::Floats sum = __builtin_ia32_vfmaddps(x, y, z);
-  const bool inexact = __builtin_ia32_movmskps(host::Floats((sum - product != z) | (sum - z != product)));
-  if (__builtin_expect(inexact, 0)) sum = host::fma_to_odd(x, y, z);
-  return host::narrow<T>(sum);
+  const host::Floats sum = __builtin_ia32_vfmaddps(host::widen<T>(a), host::widen<T>(b), host::widen<T>(c));
+  const u32 pair = kSame<T, f16> ? host::narrow<T>(sum) : host::high_halves(host::Words(sum));
+  const bool fits = !__builtin_ia32_movmskps(host::Floats(host::widen<T>(pair) != sum));
+  return __builtin_expect(fits, 1) ? pair : host::careful_fma<T>(a, b, c);
 }
 
 // The product of two 16-bit floats is exact in 32 bits.
