@@ -73,6 +73,7 @@ impl WeightStore {
     pub fn finish(&mut self) -> Result<()> {
         self.sequence.get_or_init(|| std::mem::take(&mut self.in_order));
         self.release_staging()?;
+        self.device.trim()?;
         self.device.synchronize()
     }
 
@@ -157,6 +158,9 @@ impl Drop for WeightStore {
             if let Err(error) = self.device.free(address) {
                 eprintln!("nibble: weights could not be freed: {error:#}");
             }
+        }
+        if let Err(error) = self.device.trim() {
+            eprintln!("nibble: memory could not be returned: {error:#}");
         }
     }
 }
