@@ -64,7 +64,8 @@ pub fn start() -> Result<Version> {
     let present = unsafe { sys::is_culib_present() };
     ensure!(
         present,
-        "no NVIDIA driver: libcuda.so.1 cannot be loaded. {CURE}, or set NIBBLE_DEVICE=emulator to run slowly on the CPU"
+        "no NVIDIA driver: libcuda.so.1 cannot be loaded. {CURE}, or set NIBBLE_DEVICE=emulator to run \
+         slowly on the CPU"
     );
     // SAFETY: every driver has this function.
     match unsafe { sys::cuInit(0) } {

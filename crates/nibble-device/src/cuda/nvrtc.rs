@@ -83,7 +83,7 @@ impl Nvrtc {
     fn load(path: &Path) -> Result<Self> {
         type Query = unsafe extern "C" fn(*mut c_int) -> c_int;
         let (mut major, mut minor, mut count) = (0, 0, 0);
-        // SAFETY: the types are those of nvrtc.h, the pointers are valid, and the libraries are kept with the functions.
+        // SAFETY: the types are those of nvrtc.h, the pointers are valid, and the libraries outlive the functions.
         unsafe {
             let library = Library::new(path)?;
             let version = library.get::<unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int>("nvrtcVersion")?;
@@ -151,7 +151,7 @@ impl Nvrtc {
         let (_texts, texts) = c_strings(recipe.files.iter().map(|file| file.1))?;
         let (_flags, flags) = c_strings(recipe.flags.iter().map(String::as_str))?;
         let (mut program, headers) = (ptr::null_mut(), names.len() as c_int - 1);
-        // SAFETY: the strings outlive the program, the counts are those of the lists, and the program is destroyed last.
+        // SAFETY: the strings outlive the program, which is destroyed last, and the counts are those of the lists.
         unsafe {
             self.check((self.create)(
                 &mut program,
