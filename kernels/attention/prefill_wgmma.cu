@@ -188,9 +188,9 @@ struct Consumer {
     wgmma_await<0>();
     weigh(task.tiles.begin);
     pack_and_rescale();
+    if (task.tiles.size() > 1) await_keys();
 #pragma unroll 1
     for (int tile = task.tiles.begin + 1; tile < task.tiles.end; ++tile) {
-      await_keys();
       await_values(kKeys);
       await_turn();
       start_scores();
@@ -198,6 +198,8 @@ struct Consumer {
       pass_turn();
       wgmma_await<1>();
       weigh(tile);
+      // This wait's loop also keeps the assembler from moving the next line above the softmax.
+      if (tile + 1 < task.tiles.end) await_keys();
       wgmma_await<0>();
       release(kValueSide, value_slot);
       pack_and_rescale();

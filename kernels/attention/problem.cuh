@@ -1,10 +1,11 @@
-// What the attention kernels are told about one node. Parameters: T; HEAD, the head size, a multiple of 8.
+// What the attention kernels are told about one node. Parameters: ELEMENT; HEAD, the head size, a multiple of 8.
 #pragma once
 
 #include "attention/span.cuh"
 #include "common/fault.cuh"
 #include "common/pairs.cuh"
 
+using T = ELEMENT;
 constexpr int kHead = HEAD;
 
 struct Problem {

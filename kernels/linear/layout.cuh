@@ -1,6 +1,6 @@
 // The one weight layout, and how it becomes tensor-core fragments. `linear/layout.rs` mirrors the sizes.
 //
-// Parameters: T; BITS (4, 8, or 16 for dense weights); BLOCK (inputs a scale, at most 128); ZERO_POINTS.
+// Parameters: ELEMENT; BITS (4, 8, or 16 for dense weights); BLOCK (inputs a scale, at most 128); ZERO_POINTS.
 //
 // A tile is 16 weight rows and a unit is 128 inputs of one tile. A tile's units are contiguous, and tiles follow one
 // another. Rows 2g and 2g + 1 of a tile are rows g and g + 8 of the mma fragment, so a lane gets neighbouring outputs.
@@ -14,6 +14,7 @@
 #include "common/kernel.cuh"
 #include "common/slices.cuh"
 
+using T = ELEMENT;
 constexpr int kBits = BITS, kBlock = BLOCK;
 constexpr bool kZeroPoints = ZERO_POINTS, kDense = kBits == 16;
 

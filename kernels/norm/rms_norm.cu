@@ -1,7 +1,9 @@
 // y = x / rms(x) * gain over the last axis, in the order of rms.cuh. A block takes a row, with a warp for each slice.
 //
-// Parameters: T (f16, bf16 or f32); VECTORS: T has 16 bits, and the width and all rows are multiples of 16 bytes.
+// Parameters: ELEMENT (f16, bf16 or f32); VECTORS: T has 16 bits, and the width and all rows are multiples of 16 bytes.
 #include "norm/rms.cuh"
+
+using T = ELEMENT;
 
 struct Params {
   const T* x;

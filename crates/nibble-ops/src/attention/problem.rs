@@ -97,7 +97,7 @@ impl Problem {
     }
 
     pub fn kernel(&self, source: &'static str, name: &str) -> KernelSpec {
-        KernelSpec::new(source, name).with("T", c_type(self.settings.dtype)).with("HEAD", self.head_size)
+        KernelSpec::new(source, name).with("ELEMENT", c_type(self.settings.dtype)).with("HEAD", self.head_size)
     }
 
     /// Adds the parameters of `head.cuh`; neutral ones unless `used`, so that variants are shared.

@@ -159,7 +159,7 @@ impl Gemm {
 
         if self.splits > 1 {
             let grid = [(weights.tiles() * TILE_ROWS / 4).div_ceil(256), tokens, 1];
-            let call = Call::new(product.kernel("linear/reduce.cu", "gemm_reduce"), grid, 256).traffic(partial_bytes);
+            let call = Call::new(product.kernel("linear/reduce.cu", "sum_slices"), grid, 256).traffic(partial_bytes);
             planner.launch(product.append_output(call.reads(partials)).int(weights.tiles()).int(self.slices));
         }
     }

@@ -39,7 +39,7 @@ impl Layout {
     pub fn kernel(self, source: &'static str, name: &str) -> KernelSpec {
         let name = if self.bits == 16 { format!("dense_{name}") } else { format!("int{}_{name}", self.bits) };
         KernelSpec::new(source, name)
-            .with("T", c_type(self.dtype))
+            .with("ELEMENT", c_type(self.dtype))
             .with("BITS", self.bits)
             .with("BLOCK", self.block)
             .with("ZERO_POINTS", u8::from(self.zero_points))
