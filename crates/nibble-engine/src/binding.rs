@@ -1,5 +1,7 @@
 //! Turns a plan and the caller's addresses into launches.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result, bail};
 use nibble_device::{Address, Device, Launch, TensorMap};
 use nibble_ops::{Buffer, Place};
@@ -8,7 +10,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::kernels::NameId;
 use crate::layout::{Home, Layout};
 use crate::model::Model;
-use crate::plan::Plan;
+use crate::plan::{Plan, PlannedNode};
 use crate::template::Template;
 
 /// Where a step's memory is.
@@ -25,6 +27,21 @@ impl Addresses {
     /// Appends the next argument.
     pub fn push(&mut self, shape: &[usize], address: Address) {
         self.arguments.push(if shape.contains(&0) { self.nowhere } else { address });
+    }
+
+    /// Whether an argument has its address in common with anything else.
+    fn is_shared(&self, index: usize) -> bool {
+        let address = self.arguments[index];
+        address == self.nowhere || self.arguments.iter().filter(|&&other| other == address).count() > 1
+    }
+
+    /// Whether the template is launched at all.
+    fn needs(&self, template: &Template, plan: &Plan) -> bool {
+        template.unless_same.is_none_or(|(a, b)| self.at(a, &plan.layout) != self.at(b, &plan.layout))
+    }
+
+    fn at(&self, place: Place, layout: &Layout) -> Address {
+        self.of(place.buffer, layout) + place.offset as u64
     }
 
     fn of(&self, buffer: Buffer, layout: &Layout) -> Address {
@@ -51,65 +68,147 @@ pub(crate) struct Origin {
 pub(crate) struct Binding {
     pub launches: Vec<Launch>,
     pub origins: Vec<Origin>,
-    /// Changes whenever `launches` may have.
+    /// Rises by one whenever `launches` may have changed.
     pub version: u64,
-    /// The plan and addresses that `launches` are for.
-    plan: Option<u64>,
+    /// The id and layout of the plan that `launches` are for; `None` after a failure.
+    plan: Option<(u64, Arc<Layout>)>,
+    /// That plan's nodes, each with the index of its first launch.
+    nodes: Vec<(Arc<PlannedNode>, usize)>,
     addresses: Addresses,
+    /// Whether this version is an amendment of the last, and the launches that it touched.
+    is_amendment: bool,
+    amended: Vec<usize>,
+    // Working space.
+    stale: Vec<usize>,
     in_flight: InFlight,
     maps: TensorMaps,
 }
 
+/// What is to be bound.
+#[derive(Clone, Copy)]
+pub(crate) struct Step<'a> {
+    pub device: &'a dyn Device,
+    pub model: &'a Model,
+    pub plan: &'a Plan,
+    pub addresses: &'a Addresses,
+    pub overlaps: bool,
+}
+
 impl Binding {
-    pub fn update(
-        &mut self,
-        device: &dyn Device,
-        model: &Model,
-        plan: &Plan,
-        addresses: &Addresses,
-        overlaps: bool,
-    ) -> Result<()> {
-        if self.plan == Some(plan.id) && self.addresses == *addresses {
+    /// With more moved arguments than this, binding everything again is as quick as finding out what changed.
+    const FEW_MOVES: usize = 8;
+
+    pub fn update(&mut self, step: Step<'_>) -> Result<()> {
+        if self.plan.as_ref().is_some_and(|(id, _)| *id == step.plan.id) && self.addresses == *step.addresses {
             return Ok(());
         }
-        self.plan = None;
         self.version += 1;
+        let same_layout = self.plan.take().is_some_and(|(_, layout)| Arc::ptr_eq(&layout, &step.plan.layout));
+        self.is_amendment = same_layout && self.find_stale(step) && self.amend(step)?;
+        if !self.is_amendment {
+            self.rebuild(step)?;
+        } else if cfg!(debug_assertions) {
+            let mut whole = Self::default();
+            whole.rebuild(step)?;
+            assert_eq!(self.launches, whole.launches, "an amendment must give what binding everything gives");
+        }
+        self.addresses.arguments.clone_from(&step.addresses.arguments);
+        (self.addresses.arena, self.addresses.nowhere) = (step.addresses.arena, step.addresses.nowhere);
+        self.plan = Some((step.plan.id, step.plan.layout.clone()));
+        Ok(())
+    }
+
+    /// If the last version had the same kernels and overlaps, and it is known which launches may differ: their indices.
+    pub fn amended(&self) -> Option<&[usize]> {
+        self.is_amendment.then_some(&self.amended)
+    }
+
+    fn rebuild(&mut self, step: Step<'_>) -> Result<()> {
         self.origins.clear();
-        let base = |buffer| addresses.of(buffer, &plan.layout);
-        let address = |place: Place| base(place.buffer) + place.offset as u64;
-        for (node, planned) in plan.nodes.iter().enumerate() {
-            for template in &planned.templates {
-                if template.unless_same.is_some_and(|(a, b)| address(a) == address(b)) {
-                    continue;
-                }
+        self.nodes.clear();
+        for (node, planned) in step.plan.nodes.iter().enumerate() {
+            self.nodes.push((planned.clone(), self.origins.len()));
+            for template in planned.templates.iter().filter(|template| step.addresses.needs(template, step.plan)) {
                 let index = self.origins.len();
                 self.origins.push(Origin { node, name: template.name, traffic: template.traffic });
-                match self.launches.get_mut(index) {
-                    Some(launch) => copy_launch(launch, &template.launch),
-                    None => self.launches.push(template.launch.clone()),
+                if index == self.launches.len() {
+                    self.launches.push(template.launch.clone());
                 }
-                let launch = &mut self.launches[index];
-                launch.overlap = overlaps && self.in_flight.admit(index == 0, template, base);
-                for hole in &template.holes {
-                    let (address, field) = (address(hole.place), &mut launch.params[hole.at..]);
-                    if address & (hole.align as u64 - 1) != 0 {
-                        let (node, tensor) = (&model.nodes[node].label, describe(model, plan, hole.place.buffer));
-                        bail!("{node}: {tensor} must be aligned to {} bytes, but is at {address:#x}", hole.align);
-                    }
-                    match &hole.map {
-                        None => field[..8].copy_from_slice(&address.to_le_bytes()),
-                        Some(map) => {
-                            let encoded = self.maps.encode(device, address, map);
-                            field[..128].copy_from_slice(&encoded.with_context(|| model.nodes[node].label.clone())?);
-                        }
-                    }
-                }
+                let base = |buffer| step.addresses.of(buffer, &step.plan.layout);
+                self.launches[index].overlap = step.overlaps && self.in_flight.admit(index == 0, template, base);
+                step.fill(&mut self.launches[index], node, template, &mut self.maps)?;
             }
         }
         self.launches.truncate(self.origins.len());
-        self.addresses.arguments.clone_from(&addresses.arguments);
-        (self.addresses.arena, self.addresses.nowhere) = (addresses.arena, addresses.nowhere);
-        self.plan = Some(plan.id);
+        Ok(())
+    }
+
+    /// Lists the nodes that were planned again or use an argument that moved. Gives up if overlaps might change.
+    fn find_stale(&mut self, step: Step<'_>) -> bool {
+        let (old, new) = (&self.addresses, step.addresses);
+        self.stale.clear();
+        let moved = (0..new.arguments.len()).filter(|&index| old.arguments[index] != new.arguments[index]);
+        for (count, index) in moved.enumerate() {
+            if count == Self::FEW_MOVES || old.is_shared(index) || new.is_shared(index) {
+                return false;
+            }
+            self.stale.extend_from_slice(&step.plan.layout.users[index]);
+        }
+        let pairs = self.nodes.iter().zip(&step.plan.nodes).enumerate();
+        self.stale.extend(pairs.filter(|(_, (old, new))| !Arc::ptr_eq(&old.0, new)).map(|(node, _)| node));
+        self.stale.sort_unstable();
+        self.stale.dedup();
+        old.arena == new.arena
+    }
+
+    /// Binds the stale nodes again. Gives up, perhaps halfway, if kernels or overlaps might change.
+    fn amend(&mut self, step: Step<'_>) -> Result<bool> {
+        self.amended.clear();
+        for &node in &self.stale {
+            let ((bound, first), planned) = (&mut self.nodes[node], &step.plan.nodes[node]);
+            let mut index = *first;
+            // Plans with one layout have equally many templates in each node.
+            for (old, new) in bound.templates.iter().zip(&planned.templates) {
+                let needed = step.addresses.needs(new, step.plan);
+                if needed != self.addresses.needs(old, step.plan)
+                    || (old.launch.kernel, &old.written, &old.early_reads)
+                        != (new.launch.kernel, &new.written, &new.early_reads)
+                {
+                    return Ok(false);
+                }
+                if needed {
+                    step.fill(&mut self.launches[index], node, new, &mut self.maps)?;
+                    self.origins[index].traffic = new.traffic;
+                    self.amended.push(index);
+                    index += 1;
+                }
+            }
+            *bound = planned.clone();
+        }
+        Ok(true)
+    }
+}
+
+impl Step<'_> {
+    /// Sets everything but `overlap`.
+    fn fill(self, launch: &mut Launch, node: usize, template: &Template, maps: &mut TensorMaps) -> Result<()> {
+        let (overlap, label) = (launch.overlap, &self.model.nodes[node].label);
+        copy_launch(launch, &template.launch);
+        launch.overlap = overlap;
+        for hole in &template.holes {
+            let (address, field) = (self.addresses.at(hole.place, &self.plan.layout), &mut launch.params[hole.at..]);
+            if address & (hole.align as u64 - 1) != 0 {
+                let tensor = describe(self.model, self.plan, hole.place.buffer);
+                bail!("{label}: {tensor} must be aligned to {} bytes, but is at {address:#x}", hole.align);
+            }
+            match &hole.map {
+                None => field[..8].copy_from_slice(&address.to_le_bytes()),
+                Some(map) => {
+                    let encoded = maps.encode(self.device, address, map).with_context(|| label.clone())?;
+                    field[..128].copy_from_slice(&encoded);
+                }
+            }
+        }
         Ok(())
     }
 }

@@ -1,6 +1,7 @@
 //! Gives every buffer of a plan its home: the caller's memory, or a place in the arena by lifetime.
 
 use std::cmp::Reverse;
+use std::iter::repeat;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -25,6 +26,8 @@ pub(crate) struct Layout {
     homes: Vec<Home>,
     /// By node: where its scratch starts in `homes`.
     scratch: Vec<usize>,
+    /// By argument: the nodes whose launches name it.
+    pub users: Vec<Vec<usize>>,
     pub arena_bytes: usize,
 }
 
@@ -39,7 +42,8 @@ struct Lifetime {
 impl Layout {
     /// `arguments` are the buffers of the inputs, then of the outputs.
     pub fn new(values: usize, nodes: &[Arc<PlannedNode>], arguments: impl Iterator<Item = Buffer>) -> Result<Self> {
-        let mut layout = Self { homes: vec![Home::Nowhere; values], scratch: Vec::new(), arena_bytes: 0 };
+        let mut layout =
+            Self { homes: vec![Home::Nowhere; values], scratch: Vec::new(), users: Vec::new(), arena_bytes: 0 };
         for node in nodes {
             layout.scratch.push(layout.homes.len());
             layout.homes.extend(node.buffers.iter().map(|_| Home::Nowhere));
@@ -47,13 +51,18 @@ impl Layout {
         for (index, buffer) in arguments.enumerate() {
             let slot = layout.slot(buffer);
             layout.homes[slot] = Home::Caller(index);
+            layout.users.push(Vec::new());
         }
         let mut lifetimes = vec![Lifetime { bytes: 0, first: usize::MAX, last: 0 }; layout.homes.len()];
         for &(buffer, bytes) in nodes.iter().flat_map(|node| &node.buffers) {
             lifetimes[layout.slot(buffer)].bytes = size_class(bytes).context("an intermediate is too large")?;
         }
-        for (time, template) in nodes.iter().flat_map(|node| &node.templates).enumerate() {
+        let launches = nodes.iter().enumerate().flat_map(|(index, node)| repeat(index).zip(&node.templates));
+        for (time, (node, template)) in launches.enumerate() {
             for buffer in template.buffers() {
+                if let Home::Caller(index) = layout.home(buffer) {
+                    layout.users[index].push(node);
+                }
                 let lifetime = &mut lifetimes[layout.slot(buffer)];
                 (lifetime.first, lifetime.last) = (lifetime.first.min(time), time);
             }

@@ -25,6 +25,16 @@ impl Drop for Memory {
     }
 }
 
+/// Empties the device's pool on drop.
+pub(crate) struct TrimOnDrop(pub Arc<dyn Device>);
+
+impl Drop for TrimOnDrop {
+    fn drop(&mut self) {
+        // As for freeing.
+        let _ = self.0.trim();
+    }
+}
+
 /// The memory for intermediates. The programs of a session run one at a time, so they share it.
 #[derive(Default)]
 pub(crate) struct Arena {
@@ -49,7 +59,9 @@ impl Arena {
         let need = self.needs.iter().copied().max().unwrap_or(0);
         if !(need..=Self::ALWAYS_KEPT.max(need.saturating_mul(Self::SLACK))).contains(&self.bytes()) {
             // The old one goes first, so that the two never need room together.
-            self.memory = None;
+            if self.memory.take().is_some_and(|old| old.bytes > need) {
+                device.trim()?;
+            }
             if need > 0 {
                 let memory = Memory::new(device, need).inspect_err(|_| self.needs.fill(0));
                 self.memory = Some(memory.context("no room for the step's intermediates; try fewer tokens at once")?);

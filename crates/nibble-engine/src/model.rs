@@ -14,6 +14,8 @@ pub(crate) struct Model {
     /// The graph's nodes, then one [`Deliver`] for each output.
     pub nodes: Vec<ModelNode>,
     pub values: Vec<ModelValue>,
+    /// By value: the nodes that read it.
+    pub readers: Vec<Vec<usize>>,
     pub inputs: Vec<ModelInput>,
     /// The names of the inputs, then of the outputs.
     pub argument_names: Vec<String>,
@@ -64,8 +66,10 @@ impl Model {
         }
         let mut values: Vec<ModelValue> = graph.values.iter().map(|_| ModelValue::Unused).collect();
         graph.inputs.iter().enumerate().for_each(|(index, id)| values[id.0] = ModelValue::Input(index));
+        let mut readers = vec![Vec::new(); values.len()];
         for (index, node) in nodes.iter().enumerate() {
             for &id in node.inputs.iter().flatten() {
+                readers[id.0].push(index);
                 if matches!(values[id.0], ModelValue::Unused) {
                     let constant = load_constant(&graph, id, trace.needed[id.0], &mut weights);
                     values[id.0] = ModelValue::Constant(constant.with_context(|| node.label.clone())?);
@@ -78,11 +82,17 @@ impl Model {
             }
         }
         weights.finish()?;
+        device.trim()?;
 
         let input = |&value: &ValueId| ModelInput { value, dtype: graph[value].dtype, known: trace.needed[value.0] };
         let inputs = graph.inputs.iter().map(input).collect();
         let argument_names = graph.inputs.iter().chain(&graph.outputs).map(|&id| graph[id].name.clone()).collect();
-        Ok(Self { nodes, values, inputs, argument_names, weights })
+        Ok(Self { nodes, values, readers, inputs, argument_names, weights })
+    }
+
+    /// Sets the flags of the nodes that read a value.
+    pub fn mark_readers(&self, value: ValueId, flags: &mut [bool]) {
+        self.readers[value.0].iter().for_each(|&node| flags[node] = true);
     }
 
     /// The index of the node that delivers the first output.

@@ -66,9 +66,9 @@ pub(crate) struct Resources<'a> {
 
 impl Plan {
     fn derive(model: &Model, key: &PlanKey, id: u64, base: Option<&Plan>, resources: Resources<'_>) -> Result<Self> {
-        let mut changed = vec![false; model.values.len()];
-        let inputs = input_tensors(model, key, base, &mut changed);
-        let replanned = replan(model, &inputs, base, &mut changed, resources.target)?;
+        let mut stale = vec![base.is_none(); model.nodes.len()];
+        let inputs = input_tensors(model, key, base, &mut stale);
+        let replanned = replan(model, &inputs, base, &mut stale, resources.target)?;
         resources.kernels.require(replanned.iter().flat_map(|(_, plan)| &plan.calls).map(|call| &call.kernel))?;
 
         let mut nodes = base.map(|base| base.nodes.clone()).unwrap_or_default();
@@ -107,7 +107,7 @@ fn deliveries<'a>(model: &Model, nodes: &'a [Arc<PlannedNode>]) -> impl Iterator
     nodes[model.first_delivery()..].iter().map(|node| node.outputs[0].as_ref().expect("a delivery has an output"))
 }
 
-fn input_tensors(model: &Model, key: &PlanKey, base: Option<&Plan>, changed: &mut [bool]) -> Vec<Arc<Tensor>> {
+fn input_tensors(model: &Model, key: &PlanKey, base: Option<&Plan>, stale: &mut [bool]) -> Vec<Arc<Tensor>> {
     let mut old = base.map(|base| base.key.inputs(model).zip(&base.inputs));
     let tensors = model.inputs.iter().zip(key.inputs(model)).map(|(input, (shape, elements))| {
         if let Some((old_key, tensor)) = old.as_mut().and_then(Iterator::next)
@@ -115,24 +115,24 @@ fn input_tensors(model: &Model, key: &PlanKey, base: Option<&Plan>, changed: &mu
         {
             return tensor.clone();
         }
-        changed[input.value.0] = true;
+        model.mark_readers(input.value, stale);
         let known = input.known.then(|| elements.iter().map(|&element| element as i64).collect());
         Arc::new(Tensor { known, ..Tensor::new(input.dtype, shape, Buffer::Value(input.value).into()) })
     });
     tensors.collect()
 }
 
-/// Plans the nodes with an input that differs from `base`'s, in order.
+/// Plans the `stale` nodes in order, and adds to them the readers of each output that differs from `base`'s.
 fn replan(
     model: &Model,
     inputs: &[Arc<Tensor>],
     base: Option<&Plan>,
-    changed: &mut [bool],
+    stale: &mut [bool],
     target: &Target,
 ) -> Result<Vec<(usize, NodePlan)>> {
     let mut replanned: Vec<(usize, NodePlan)> = Vec::new();
     for (index, node) in model.nodes.iter().enumerate() {
-        if base.is_some() && !node.inputs.iter().flatten().any(|id| changed[id.0]) {
+        if !stale[index] {
             continue;
         }
         let tensor = |id: ValueId| match model.values[id.0] {
@@ -154,8 +154,10 @@ fn replan(
         node.op.plan(&mut planner).with_context(|| node.label.clone())?;
         let plan = planner.finish();
         for (slot, id) in node.outputs.iter().enumerate() {
-            if let Some(id) = id {
-                changed[id.0] = base.is_none_or(|base| base.nodes[index].outputs[slot] != plan.outputs[slot]);
+            if let (Some(id), Some(base)) = (id, base)
+                && base.nodes[index].outputs[slot] != plan.outputs[slot]
+            {
+                model.mark_readers(*id, stale);
             }
         }
         replanned.push((index, plan));

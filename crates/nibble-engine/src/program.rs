@@ -6,7 +6,7 @@ use anyhow::Result;
 use nibble_device::{Address, Device};
 use nibble_ops::Target;
 
-use crate::binding::{Addresses, Binding};
+use crate::binding::{Addresses, Binding, Step};
 use crate::faults::Faults;
 use crate::kernels::Kernels;
 use crate::memory::Arena;
@@ -85,13 +85,14 @@ impl Program {
         for (index, tensor) in plan.outputs(&self.model).enumerate() {
             self.addresses.push(&tensor.shape, arguments.output(index, &tensor.shape)?);
         }
-        self.binding.update(&**device, &self.model, plan, &self.addresses, target.overlaps())?;
+        let (device, overlaps) = (&**device, target.overlaps());
+        self.binding.update(Step { device, model: &self.model, plan, addresses: &self.addresses, overlaps })?;
 
-        let Binding { launches, version, .. } = &self.binding;
+        let launches = &self.binding.launches;
         match (profile, &mut self.recordings) {
-            (Some(profile), _) => profile.run(&**device, &self.binding, &self.model, &kernels.names)?,
+            (Some(profile), _) => profile.run(device, &self.binding, &self.model, &kernels.names)?,
             (None, Some(recordings)) if graphs && !launches.is_empty() => {
-                return recordings.run(&**device, launches, *version);
+                return recordings.run(device, &self.binding);
             }
             _ => device.launch(launches)?,
         }

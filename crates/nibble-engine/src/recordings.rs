@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use nibble_device::{Device, Kernel, Launch, Recording};
 use rustc_hash::FxHasher;
 
-use crate::binding::copy_launch;
+use crate::binding::{Binding, copy_launch};
 
 /// How one step ran.
 #[derive(Debug, Default, PartialEq)]
@@ -53,25 +53,27 @@ impl Recordings {
         Self { capacity, fail_capture, recorded: Vec::new(), candidates: VecDeque::new() }
     }
 
-    /// Equal versions promise equal launches.
-    pub fn run(&mut self, device: &dyn Device, launches: &[Launch], version: u64) -> Result<Outcome> {
+    pub fn run(&mut self, device: &dyn Device, binding: &Binding) -> Result<Outcome> {
         let mut outcome = Outcome::default();
-        outcome.replayed = self.recorded.first().is_some_and(|recorded| recorded.version == version)
-            || self.prepare(device, launches, version, &mut outcome);
+        outcome.replayed = self.recorded.first().is_some_and(|recorded| recorded.version == binding.version)
+            || self.prepare(device, binding, &mut outcome);
         if outcome.replayed {
             // A replay that fails may have run in part, so there is no second try.
             self.recorded[0].recording.replay()?;
         } else {
-            device.launch(launches)?;
+            device.launch(&binding.launches)?;
         }
         Ok(outcome)
     }
 
     /// Puts a recording of these launches in front, if one is due and can be had.
-    fn prepare(&mut self, device: &dyn Device, launches: &[Launch], version: u64, outcome: &mut Outcome) -> bool {
-        if let Some(index) = self.recorded.iter().position(|old| sequence(&old.launches).eq(sequence(launches))) {
+    fn prepare(&mut self, device: &dyn Device, binding: &Binding, outcome: &mut Outcome) -> bool {
+        let (launches, version) = (&binding.launches, binding.version);
+        let serves =
+            |old: &Recorded| old.amended_by(binding).is_some() || sequence(&old.launches).eq(sequence(launches));
+        if let Some(index) = self.recorded.iter().position(serves) {
             self.recorded[..=index].rotate_right(1);
-            let Err(error) = self.recorded[0].patch(launches, version, outcome) else { return true };
+            let Err(error) = self.recorded[0].patch(binding, outcome) else { return true };
             self.recorded.remove(0);
             outcome.invalidations += 1;
             outcome.fallback = Some(format!("{error:#}").into());
@@ -110,15 +112,27 @@ impl Recordings {
 }
 
 impl Recorded {
-    fn patch(&mut self, launches: &[Launch], version: u64, outcome: &mut Outcome) -> Result<()> {
-        for (index, (old, new)) in self.launches.iter_mut().zip(launches).enumerate() {
+    /// The only launches in which the binding may differ, if that is known without comparing them all.
+    fn amended_by<'a>(&self, binding: &'a Binding) -> Option<&'a [usize]> {
+        binding.amended().filter(|_| self.version + 1 == binding.version)
+    }
+
+    fn patch(&mut self, binding: &Binding, outcome: &mut Outcome) -> Result<()> {
+        let amended = self.amended_by(binding);
+        let mut patch_one = |index: usize| -> Result<()> {
+            let (old, new) = (&mut self.launches[index], &binding.launches[index]);
             if old != new {
                 self.recording.patch(index, new).context("patching failed")?;
                 copy_launch(old, new);
                 outcome.patches += 1;
             }
+            Ok(())
+        };
+        match amended {
+            Some(indices) => indices.iter().copied().try_for_each(&mut patch_one)?,
+            None => (0..binding.launches.len()).try_for_each(&mut patch_one)?,
         }
-        self.version = version;
+        self.version = binding.version;
         Ok(())
     }
 }

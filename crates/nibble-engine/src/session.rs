@@ -12,7 +12,7 @@ use nibble_ops::Target;
 
 use crate::faults::Faults;
 use crate::kernels::Kernels;
-use crate::memory::Arena;
+use crate::memory::{Arena, TrimOnDrop};
 use crate::model::Model;
 use crate::options::arch_name;
 use crate::profile::Profile;
@@ -49,6 +49,8 @@ pub struct Session {
 struct State {
     programs: Vec<Program>,
     shared: Shared,
+    /// Last, so that the other fields have freed their memory.
+    _trim: TrimOnDrop,
 }
 
 impl Session {
@@ -68,9 +70,9 @@ impl Session {
             faults: Faults::new(&device)?,
             arena: Arena::default(),
             profile: options.profile.is_some().then(Profile::new),
-            device,
+            device: device.clone(),
         };
-        let state = Mutex::new(State { programs: Vec::new(), shared });
+        let state = Mutex::new(State { programs: Vec::new(), shared, _trim: TrimOnDrop(device) });
         let mut live = lock(&LIVE);
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
         let session =
@@ -94,7 +96,7 @@ impl Session {
 
     /// Loads one group of claimed nodes. The graph's constants are not needed afterwards.
     pub fn load(&self, graph: Graph<'_>) -> Result<ProgramId> {
-        let State { programs, shared } = &mut *lock(&self.state);
+        let State { programs, shared, .. } = &mut *lock(&self.state);
         let model = Model::load(graph, &shared.device, &self.target, &self.options.cache_dir)?;
         lock(&self.counts).weight_bytes += model.weights.bytes();
         programs.push(Program::new(programs.len(), model, &self.options));
@@ -103,7 +105,7 @@ impl Session {
 
     /// Runs one step.
     pub fn run(&self, program: ProgramId, arguments: &mut dyn Arguments, mode: RunMode) -> Result<()> {
-        let State { programs, shared } = &mut *lock(&self.state);
+        let State { programs, shared, .. } = &mut *lock(&self.state);
         shared.faults.check().context("an earlier run, which did not synchronise, failed")?;
         let program = &mut programs[program.0];
         let outcome = program.step(shared, arguments, mode.graphs);

@@ -64,6 +64,18 @@ fn only_launches_that_differ_are_patched() {
 }
 
 #[test]
+fn a_recording_catches_up_with_changes_that_it_missed() {
+    let (runner, mut bound) = (Runner::new(accumulate(), &[]), Bound::new(&[&[1, 1], &[2, 3]], 1));
+    (0..2).for_each(|_| runner.step(&mut bound).unwrap());
+    bound.inputs[1] = Tensor::new(&[4, 5]);
+    runner.session.run(runner.program, &mut bound, RunMode { graphs: false, synchronize: true }).unwrap();
+    bound.inputs[0] = Tensor::new(&[100, 200]);
+    runner.step(&mut bound).unwrap();
+    assert_eq!(bound.outputs[0].elements(), [116, 225]);
+    assert_eq!(runner.counts(["replays", "patches"]), [2, 2]);
+}
+
+#[test]
 fn a_failed_patch_falls_back_and_records_again() {
     let (runner, mut first, mut second) = (spied(accumulate()), in_place(), in_place());
     (0..2).for_each(|_| runner.step(&mut first).unwrap());

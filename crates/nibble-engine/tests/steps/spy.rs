@@ -55,6 +55,7 @@ impl Device for Spy<Arc<dyn Device>> {
         info() -> &DeviceInfo;
         allocate(bytes: usize) -> Result<Address>;
         free(address: Address) -> Result<()>;
+        trim() -> Result<()>;
         allocate_mapped(words: usize) -> Result<Box<dyn MappedMemory>>;
         upload(to: Address, from: &[u8]) -> Result<()>;
         download(to: &mut [u8], from: Address) -> Result<()>;
