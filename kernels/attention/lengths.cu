@@ -6,10 +6,11 @@ struct Params {
   const int* last_rows;  // seqlens_k
   const i64* positions;  // [batch, tokens], or null
   Span* spans;
-  Checker too_short, too_long, past_missing, beyond_table;
+  Checker too_short, too_long, past_missing, beyond_total, beyond_table;
   int batch, tokens;
   int first_prompt;
   int cache_rows, past_rows, table_rows;  // the least over the layers
+  int columns;                            // of a bias or of reported scores
 };
 
 constexpr int kThreads = 128;
@@ -22,6 +23,8 @@ DEVICE Span check(const Params& p, i64 length) {
     p.too_long.raise(length, p.cache_rows);
   } else if (start > p.past_rows) {
     p.past_missing.raise(start, p.past_rows);
+  } else if (length > p.columns) {
+    p.beyond_total.raise(length, p.columns);
   } else if (!p.positions && start + p.tokens > p.table_rows) {
     p.beyond_table.raise(start + p.tokens - 1, p.table_rows);
   } else {

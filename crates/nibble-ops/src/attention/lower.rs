@@ -3,6 +3,7 @@
 
 use nibble_graph::{DataType, Graph, INTERNAL_DOMAIN, MICROSOFT_DOMAIN, Node, ValueId};
 
+use super::lengths;
 use super::settings::{Settings, slot};
 
 /// Turns each GroupQueryAttention into an internal `Attention` node, whose two length inputs come from a `Lengths`.
@@ -13,8 +14,8 @@ pub(crate) fn lower(graph: &mut Graph<'_>) -> anyhow::Result<()> {
     let mut checkers: Vec<usize> = Vec::new();
     for mut node in std::mem::take(&mut graph.nodes) {
         if node.is(MICROSOFT_DOMAIN, "GroupQueryAttention") {
-            let rotary = Settings::of(graph, &node)?.rotary;
-            let if_rotary = |slot| node.input(slot).filter(|_| rotary);
+            let settings = Settings::of(graph, &node)?;
+            let if_rotary = |slot| node.input(slot).filter(|_| settings.rotary);
             let shared = [node.input(slot::LENGTHS), node.input(slot::TOTAL), if_rotary(slot::POSITIONS)];
             let own = [node.input(slot::PAST_KEY), if_rotary(slot::COS)];
             let ready = |at: usize| own.iter().flatten().all(|id: &ValueId| produced_at[id.0] < Some(at));
@@ -35,6 +36,7 @@ pub(crate) fn lower(graph: &mut Graph<'_>) -> anyhow::Result<()> {
             let sizes = Some(graph.add_intermediate(format!("{}/sizes", node.name), DataType::I64));
             nodes[at].inputs.extend(own);
             nodes[at].outputs.push(sizes);
+            lengths::note(&mut nodes[at], &settings);
             node.inputs[slot::LENGTHS] = nodes[at].output(0);
             node.inputs[slot::TOTAL] = sizes;
             node.domain = INTERNAL_DOMAIN.into();

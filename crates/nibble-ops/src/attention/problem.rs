@@ -11,27 +11,39 @@ use crate::{Buffer, Call, Place, Planner, Tensor, c_type};
 /// A matrix with a row for each token: its place, and its row stride in elements.
 pub(super) type Rows = (Place, usize);
 
+#[derive(Clone, Copy)]
 pub(super) struct Problem {
     pub settings: Settings,
     pub batch: usize,
     pub tokens: usize,
     pub head_size: usize,
     pub cache_rows: usize,
+    /// The total length if [`Settings::uses_total`], and 0 otherwise.
+    pub total: usize,
+    /// The sequences may be longer than the cache, which keeps their newest tokens.
+    pub evicts: bool,
+    /// The cache is another node's, which has appended this step's tokens already.
+    pub borrowed: bool,
+    /// The past keys and values, unless they have no rows.
+    pub past: Option<[Place; 2]>,
+    pub past_rows: usize,
     /// The present keys and values.
     pub caches: [Place; 2],
     pub spans: Place,
     /// Q, K and V.
     pub projections: [Rows; 3],
     /// Rotated channels, or 0.
-    rotary: usize,
+    pub rotary: usize,
     /// Cosines, sines, positions, the query's gain and the key's.
     pub head_constants: [Option<Place>; 5],
-    sinks: Option<Place>,
+    pub sinks: Option<Place>,
     pub y: Place,
+    /// `output_qk`.
+    pub report: Option<Place>,
 }
 
 /// An optional input, row-major and aligned to 16 bytes, once its shape has been checked.
-pub(super) fn dense(planner: &mut Planner<'_>, slot: usize, name: &str, shape: &[usize]) -> Result<Option<Place>> {
+fn dense(planner: &mut Planner<'_>, slot: usize, name: &str, shape: &[usize]) -> Result<Option<Place>> {
     let Some(tensor) = planner.optional(slot) else { return Ok(None) };
     ensure!(tensor.shape == shape, "{name} has shape {:?}, but must be {shape:?}", tensor.shape);
     let place = planner.contiguous(tensor)?.address()?;
@@ -47,7 +59,7 @@ impl Problem {
     /// Checks the inputs and makes the outputs.
     pub fn new(planner: &mut Planner<'_>, settings: Settings) -> Result<Self> {
         let (query, spans) = (planner.input(slot::QUERY)?, planner.input(slot::LENGTHS)?);
-        let (&[batch, tokens, width], Some(&[cache_rows, checked_tokens])) =
+        let (&[batch, tokens, width], Some(&[cache_rows, checked_tokens, total, evicts])) =
             (&query.shape[..], planner.input(slot::TOTAL)?.known.as_deref())
         else {
             bail!("the query has shape {:?}, but must be [batch, tokens, channels]", query.shape);
@@ -66,24 +78,62 @@ impl Problem {
         );
 
         let (rotary, head_constants) = head_constants(planner, settings, [batch, tokens], head_size)?;
-        let cache_shape = [batch, kv_heads, cache_rows as usize, head_size];
+        let (cache_rows, total) = (cache_rows as usize, total as usize);
+        let borrowed = tokens > 0 && planner.optional(slot::KEY).is_some_and(|key| key.shape.get(1) == Some(&0));
+        let past_rows = planner.optional(slot::PAST_KEY).and_then(|past| past.shape.get(2).copied()).unwrap_or(0);
+        check_capacity(settings, borrowed, past_rows, cache_rows)?;
+        let past_shape = [batch, kv_heads, past_rows, head_size];
+        let past_key = dense(planner, slot::PAST_KEY, "past_key", &past_shape)?;
+        let past_value = dense(planner, slot::PAST_VALUE, "past_value", &past_shape)?;
+        let past = past_key.zip(past_value).map(<[Place; 2]>::from).filter(|_| past_rows > 0);
+        let mut present = |index: usize| match past {
+            Some(past) if borrowed && !planner.has_output(1 + index) => Ok(past[index]),
+            _ => planner.output(1 + index, dtype, &[batch, kv_heads, cache_rows, head_size]).address(),
+        };
+        let caches = [present(0)?, present(1)?];
+        let report = (settings.qk_output > 0).then(|| planner.output(3, dtype, &[batch, heads, tokens, total]));
+        let appended = if borrowed { 0 } else { tokens };
         Ok(Self {
             settings,
             batch,
             tokens,
             head_size,
-            cache_rows: cache_rows as usize,
+            cache_rows,
+            total,
+            evicts: evicts != 0,
+            borrowed,
+            past,
+            past_rows,
+            caches,
             spans: spans.address()?,
-            projections: projections(planner, query, heads * head_size, kv_heads * head_size)?,
+            projections: projections(planner, query, heads * head_size, [batch, appended, kv_heads * head_size])?,
             rotary,
             head_constants,
             sinks: dense(planner, slot::SINKS, "head_sink", &[heads])?,
             y: planner.output(0, dtype, &[batch, tokens, heads * head_size]).address()?,
-            caches: [
-                planner.output(1, dtype, &cache_shape).address()?,
-                planner.output(2, dtype, &cache_shape).address()?,
-            ],
+            report: report.and_then(|report| report.place),
         })
+    }
+
+    pub fn positions(&self) -> Option<Place> {
+        self.head_constants[2]
+    }
+
+    pub fn positions_mut(&mut self) -> &mut Option<Place> {
+        &mut self.head_constants[2]
+    }
+
+    pub fn scale(&self) -> f32 {
+        self.settings.scale.unwrap_or(1.0 / (self.head_size as f32).sqrt())
+    }
+
+    pub fn has_sink(&self) -> bool {
+        self.settings.smooth_softmax || self.sinks.is_some()
+    }
+
+    /// A row of a cache, in vectors of 16 bytes.
+    pub fn row_vectors(&self) -> usize {
+        self.settings.dtype.bytes(self.head_size) / 16
     }
 
     /// Keys in a tile. It follows the head size alone, since it shapes the order of summation.
@@ -139,26 +189,41 @@ impl Problem {
 
     /// Appends a `Scoring`.
     pub fn append_scoring(&self, call: Call) -> Call {
-        let Settings { scale, softcap, smooth_softmax, .. } = self.settings;
-        let scale = scale.unwrap_or(1.0 / (self.head_size as f32).sqrt());
+        let (scale, softcap) = (self.scale(), self.settings.softcap);
         call.reads(self.sinks)
             .float(softcap.unwrap_or(scale) * LOG2_E)
             .float(softcap.map_or(0.0, |cap| scale / cap))
-            .int(usize::from(smooth_softmax || self.sinks.is_some()))
+            .int(usize::from(self.has_sink()))
             .int(0)
     }
 
     /// The bytes of the queries and the outputs, and of the cache if it is full.
     pub fn traffic(&self) -> usize {
         let rows = self.settings.window.map_or(self.cache_rows, |window| self.cache_rows.min(window + self.tokens));
-        4 * self.batch * self.head_size * (self.tokens * self.settings.heads + rows * self.settings.kv_heads)
+        32 * self.batch * self.row_vectors() * (self.tokens * self.settings.heads + rows * self.settings.kv_heads)
     }
 }
 
-fn projections(planner: &mut Planner<'_>, query: &Tensor, q_width: usize, kv_width: usize) -> Result<[Rows; 3]> {
+fn check_capacity(settings: Settings, borrowed: bool, past_rows: usize, cache_rows: usize) -> Result<()> {
+    if let Some(window) = settings.window.filter(|_| settings.sliding_cache) {
+        ensure!(!borrowed, "the key has no tokens, but a cache with sliding_window_cache=1 cannot be borrowed");
+        ensure!(
+            past_rows >= window,
+            "past_key has {past_rows} rows, but sliding_window_cache=1 needs at least the window of {window}: allocate \
+             that many, or export the model with windowed_kv_cache=false"
+        );
+    }
+    ensure!(
+        !borrowed || cache_rows == past_rows,
+        "the key has no tokens, so the past must hold all {cache_rows} of total_sequence_length, but has {past_rows} rows"
+    );
+    Ok(())
+}
+
+/// `shape` is that of the key and of the value.
+fn projections(planner: &mut Planner<'_>, query: &Tensor, q_width: usize, shape: [usize; 3]) -> Result<[Rows; 3]> {
     let (place, stride) = planner.rows(query)?;
-    let mut all = [0, q_width, q_width + kv_width].map(|offset| (place.advanced(query.dtype, offset), stride));
-    let shape = [query.shape[0], query.shape[1], kv_width];
+    let mut all = [0, q_width, q_width + shape[2]].map(|offset| (place.advanced(query.dtype, offset), stride));
     for (slot, name) in [(slot::KEY, "key"), (slot::VALUE, "value")] {
         let Some(tensor) = planner.optional(slot) else { continue };
         ensure!(tensor.shape == shape, "the {name} has shape {:?}, but must be {shape:?}", tensor.shape);

@@ -1,6 +1,7 @@
 //! GroupQueryAttention's input slots and attributes, and which of them are served.
 
 use anyhow::{Context, Result, ensure};
+use nibble_graph::schema::FLOATS;
 use nibble_graph::{Attributes, DataType, Graph, Node};
 
 pub(super) mod slot {
@@ -11,7 +12,7 @@ pub(super) mod slot {
     pub const PAST_VALUE: usize = 4;
     /// `seqlens_k`; after lowering, the spans.
     pub const LENGTHS: usize = 5;
-    /// `total_sequence_length`; after lowering, the host's `[present rows, tokens]`.
+    /// `total_sequence_length`; after lowering, the host's sizes, as `lengths.rs` lists them.
     pub const TOTAL: usize = 6;
     pub const COS: usize = 7;
     pub const SIN: usize = 8;
@@ -38,6 +39,12 @@ pub(super) struct Settings {
     pub softcap: Option<f32>,
     /// Keys that a query sees, its own included.
     pub window: Option<usize>,
+    /// The cache keeps only the newest tokens.
+    pub sliding_cache: bool,
+    pub causal: bool,
+    pub has_bias: bool,
+    /// What output 3 holds: nothing (0), the scores (1) or the probabilities (2).
+    pub qk_output: usize,
     pub rotary: bool,
     pub interleaved: bool,
     pub smooth_softmax: bool,
@@ -53,26 +60,37 @@ impl Settings {
             ensure!((1..=i64::from(u16::MAX)).contains(&value), "{name} is {value}, but must be from 1 to 65535");
             Ok(value as usize)
         };
-        let positive = |name| -> Result<Option<f32>> {
+        let nonzero = |name| -> Result<Option<f32>> {
             let value = attributes.float(name, 0.0)?;
-            ensure!(value >= 0.0 && value.is_finite(), "{name} is {value}, but must be positive, or 0 for the default");
-            Ok((value > 0.0).then_some(value))
+            ensure!(value.is_finite(), "{name} is {value}, but must be finite");
+            Ok((value != 0.0).then_some(value))
         };
+        let qk_output = attributes.int("qk_output", 0)?;
+        ensure!((0..=2).contains(&qk_output), "qk_output is {qk_output}, but must be 0, 1 or 2");
+        ensure!((qk_output > 0) == node.output(3).is_some(), "qk_output and output_qk must be given together");
         let settings = Self {
             dtype: graph[node.input(slot::QUERY).context("the query is missing")?].dtype,
             heads: count("num_heads")?,
             kv_heads: count("kv_num_heads")?,
-            scale: positive("scale")?,
-            softcap: positive("softcap")?,
+            scale: nonzero("scale")?,
+            softcap: nonzero("softcap")?,
             window: usize::try_from(attributes.int("local_window_size", -1)?).ok(),
+            sliding_cache: attributes.switch("sliding_window_cache", false)?,
+            causal: attributes.switch("causal", true)?,
+            has_bias: node.input(slot::BIAS).is_some(),
+            qk_output: qk_output as usize,
             rotary: attributes.switch("do_rotary", false)?,
             interleaved: attributes.switch("rotary_interleaved", false)?,
             smooth_softmax: attributes.int("smooth_softmax", -1)? == 1,
             norm_epsilon: attributes.float("qk_norm_epsilon", 1e-6)?,
         };
-        ensure!(attributes.switch("causal", true)?, "causal=0 is not supported");
-        ensure!(!attributes.switch("sliding_window_cache", false)?, "sliding_window_cache=1 is not supported");
-        ensure!(attributes.int("qk_output", 0)? == 0 && node.output(3).is_none(), "qk_output is not supported");
+        ensure!(settings.softcap.is_none_or(|cap| cap > 0.0), "softcap must not be negative");
+        ensure!(settings.causal || settings.window.is_none(), "causal=0 needs local_window_size=-1");
+        if settings.sliding_cache {
+            ensure!(settings.window > Some(0), "sliding_window_cache=1 needs a positive local_window_size");
+            ensure!(node.input(slot::PAST_KEY).is_some(), "sliding_window_cache=1 needs past_key and past_value");
+            ensure!(qk_output == 0, "sliding_window_cache=1 with qk_output is not supported");
+        }
         let quantized = attributes.string("k_quant_type", "NONE")? != "NONE"
             || attributes.string("v_quant_type", "NONE")? != "NONE"
             || attributes.int("kv_cache_bit_width", 0)? != 0
@@ -87,19 +105,23 @@ impl Settings {
         self.heads / self.kv_heads
     }
 
+    /// Whether a tensor has a column for each position up to the total length.
+    pub fn uses_total(&self) -> bool {
+        self.has_bias || self.qk_output > 0
+    }
+
     fn check_inputs(&self, graph: &Graph<'_>, node: &Node<'_>) -> Result<()> {
         use slot::*;
         let (dtype, has) = (self.dtype, |slot| node.input(slot).is_some());
-        ensure!(dtype.is_half(), "{dtype} is not supported");
+        ensure!(FLOATS.contains(&dtype), "{dtype} is not supported");
         ensure!(self.heads.is_multiple_of(self.kv_heads), "num_heads must be a multiple of kv_num_heads");
-        ensure!(!has(BIAS), "attention_bias is not supported");
         ensure!(!(COUNT..node.inputs.len()).any(has), "inputs after k_norm_weight are not supported");
         ensure!(has(LENGTHS) && has(TOTAL), "seqlens_k or total_sequence_length is missing");
         ensure!(!self.rotary || has(COS), "do_rotary=1 needs cos_cache and sin_cache");
         for (first, second) in [(KEY, VALUE), (PAST_KEY, PAST_VALUE), (COS, SIN), (Q_GAIN, K_GAIN)] {
             ensure!(has(first) == has(second), "inputs {first} and {second} must be given together");
         }
-        for slot in [KEY, VALUE, PAST_KEY, PAST_VALUE, COS, SIN, SINKS, Q_GAIN, K_GAIN] {
+        for slot in [KEY, VALUE, PAST_KEY, PAST_VALUE, COS, SIN, BIAS, SINKS, Q_GAIN, K_GAIN] {
             let other = node.input(slot).map_or(dtype, |id| graph[id].dtype);
             ensure!(other == dtype, "input {slot} is {other} and the query {dtype}; they must be of one type");
         }

@@ -1,0 +1,75 @@
+//! The kernel for the forms that the tensor-core kernels lack, `kernels/attention/general.cu`.
+
+use anyhow::{Result, ensure};
+
+use super::problem::Problem;
+use super::settings::{Settings, slot};
+use crate::strided::blocks;
+use crate::{Call, Place, Planner};
+
+/// Keys in a tile, and threads in a block.
+pub(super) const TILE_KEYS: usize = 256;
+const MOST_COLUMNS: usize = 4;
+
+pub(super) fn is_needed(settings: &Settings) -> bool {
+    !settings.dtype.is_half()
+        || !settings.causal
+        || settings.uses_total()
+        || settings.scale.is_some_and(|scale| scale < 0.0)
+}
+
+/// `absolute` holds the spans in positions.
+pub(super) fn plan(planner: &mut Planner<'_>, problem: &Problem, queries: Place, absolute: Place) -> Result<()> {
+    let (settings, head_size) = (problem.settings, problem.head_size);
+    let scores_shape = [problem.batch, settings.heads, problem.tokens, problem.total];
+    let (bias, bias_strides) = bias(planner, &scores_shape)?;
+
+    let (units, unit_columns) = (problem.batch * settings.kv_heads, problem.tokens * settings.group());
+    let columns = if units * unit_columns > 2 * planner.target.multiprocessors { MOST_COLUMNS } else { 1 };
+    let column_groups = unit_columns.div_ceil(columns);
+    let slices = (TILE_KEYS / (head_size / 8).next_power_of_two()).min(32);
+    let shared = 4 * columns * (head_size + TILE_KEYS + slices * (head_size + 2));
+    let kernel = problem
+        .kernel("attention/general.cu", "attention_general")
+        .with("COLUMNS", columns)
+        .with("KEYS", TILE_KEYS)
+        .with("SLICES", slices)
+        .with("SHARED_BYTES", shared);
+    let call = Call::new(kernel, [blocks(units * column_groups, 1)?, 1, 1], TILE_KEYS)
+        .shared(shared)
+        .traffic(problem.traffic());
+    let call = problem
+        .append(call)
+        .reads(queries)
+        .writes(problem.y)
+        .reads(problem.sinks)
+        .reads(bias)
+        .reads(absolute)
+        .writes(problem.report);
+    planner.launch(
+        bias_strides
+            .into_iter()
+            .fold(call, Call::long)
+            .float(problem.scale())
+            .float(settings.softcap.unwrap_or(0.0))
+            .int(usize::from(problem.has_sink()))
+            .int(usize::from(settings.causal))
+            .int(settings.qk_output)
+            .int(problem.total)
+            .int(column_groups),
+    );
+    Ok(())
+}
+
+/// The place of `attention_bias`, and its strides as a tensor of this shape.
+fn bias(planner: &mut Planner<'_>, shape: &[usize; 4]) -> Result<(Option<Place>, Vec<usize>)> {
+    let Some(bias) = planner.optional(slot::BIAS) else { return Ok((None, vec![0; 4])) };
+    let [batch, heads, tokens, total] = *shape;
+    let fits = |axis: usize| bias.shape[axis] == shape[axis] || (axis < 2 && bias.shape[axis] == 1);
+    ensure!(
+        bias.shape.len() == 4 && (0..4).all(fits),
+        "attention_bias has shape {:?}, but must be [{batch} or 1, {heads} or 1, {tokens}, {total}]",
+        bias.shape
+    );
+    Ok((bias.place, bias.broadcast_strides(shape)?))
+}
