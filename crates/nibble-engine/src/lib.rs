@@ -31,6 +31,7 @@ mod template;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use claim::{Claim, Declined, claim};
+pub use memory::Memory;
 pub use options::{Gemm, Options, default_cache_dir};
 pub use partition::extract;
 pub use program::{Arguments, RunMode};

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use nibble_device::{Address, Device};
 
 /// One allocation; freed on drop.
-pub(crate) struct Memory {
+pub struct Memory {
     device: Arc<dyn Device>,
     pub address: Address,
     pub bytes: usize,
@@ -15,6 +15,12 @@ pub(crate) struct Memory {
 impl Memory {
     pub fn new(device: &Arc<dyn Device>, bytes: usize) -> Result<Self> {
         Ok(Self { device: device.clone(), address: device.allocate(bytes)?, bytes })
+    }
+
+    pub fn holding(device: &Arc<dyn Device>, contents: &[u8]) -> Result<Self> {
+        let memory = Self::new(device, contents.len())?;
+        device.upload(memory.address, contents)?;
+        Ok(memory)
     }
 }
 

@@ -37,6 +37,7 @@ pub struct ProgramId(usize);
 /// Any thread may call; steps take turns.
 pub struct Session {
     id: u64,
+    device: Arc<dyn Device>,
     options: Options,
     target: Target,
     versions: Versions,
@@ -72,14 +73,18 @@ impl Session {
             profile: options.profile.is_some().then(Profile::new),
             device: device.clone(),
         };
-        let state = Mutex::new(State { programs: Vec::new(), shared, _trim: TrimOnDrop(device) });
+        let state = Mutex::new(State { programs: Vec::new(), shared, _trim: TrimOnDrop(device.clone()) });
         let mut live = lock(&LIVE);
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
         let session =
-            Arc::new(Self { id, options, target, versions, warn: host.warn, state, counts: Mutex::default() });
+            Arc::new(Self { id, device, options, target, versions, warn: host.warn, state, counts: Mutex::default() });
         live.retain(|session| session.strong_count() > 0);
         live.push(Arc::downgrade(&session));
         Ok(session)
+    }
+
+    pub fn device(&self) -> &Arc<dyn Device> {
+        &self.device
     }
 
     pub fn target(&self) -> &Target {

@@ -5,15 +5,15 @@ use std::collections::HashMap;
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use nibble_device::Address;
-use nibble_engine::{Arguments, ProgramId, RunMode, Session};
+use nibble_engine::{Arguments, Memory, ProgramId, RunMode, Session};
 use nibble_graph::ValueId;
-use ort_sys::{OrtKernelContext, OrtStatusPtr};
+use ort_sys::{OrtKernelContext, OrtMemoryInfoDeviceType, OrtStatusPtr, OrtValue};
 
 use crate::abi::{OrtNodeComputeInfo, VERSION};
 use crate::allocator::address_of;
-use crate::api::{TensorView, guard, ort};
+use crate::api::{TensorView, guard, ort, runtime, slice};
 use crate::convert::{Source, SourceNode};
 
 thread_local! {
@@ -57,15 +57,39 @@ impl FusedNode {
 /// The tensors of one call of `Compute`.
 struct KernelContext<'a> {
     context: *mut OrtKernelContext,
-    input_indices: &'a [usize],
+    node: &'a FusedNode,
+    /// Device copies of the inputs that came in host memory.
+    uploads: Vec<Memory>,
+}
+
+/// # Safety
+/// `value` is a valid tensor.
+unsafe fn is_on_host(value: *const OrtValue) -> bool {
+    let ep = runtime().ep;
+    // SAFETY: by this function's condition.
+    let kind = unsafe { (ep.MemoryDevice_GetDeviceType)((ep.Value_GetMemoryDevice)(value)) };
+    kind == OrtMemoryInfoDeviceType::OrtMemoryInfoDeviceType_CPU as i32
 }
 
 impl Arguments for KernelContext<'_> {
     fn input(&mut self, index: usize) -> Result<(&[usize], Address)> {
         // SAFETY: the context and its values are valid throughout `Compute`.
-        let tensor =
-            unsafe { TensorView::of(ort!(KernelContext_GetInput(self.context, self.input_indices[index]) => _)?)? };
-        Ok((tensor.shape, address_of(tensor.data, tensor.shape.contains(&0))?))
+        let (tensor, on_host) = unsafe {
+            let value = ort!(KernelContext_GetInput(self.context, self.node.input_indices[index]) => _)?;
+            (TensorView::of(value)?, is_on_host(value))
+        };
+        let empty = tensor.shape.contains(&0);
+        let address = address_of(tensor.data, empty)?;
+        if !on_host || empty {
+            return Ok((tensor.shape, address));
+        }
+        // The `MemcpyFromHost` that ONNX Runtime lends to plugins leaves a CPU node's result in host memory.
+        // SAFETY: the tensor is in host memory and has this size.
+        let bytes = unsafe { slice(tensor.data, tensor.dtype.bytes(tensor.shape.iter().product())) };
+        let upload = Memory::holding(self.node.session.device(), bytes)?;
+        let address = upload.address;
+        self.uploads.push(upload);
+        Ok((tensor.shape, address))
     }
 
     fn output(&mut self, index: usize, shape: &[usize]) -> Result<Address> {
@@ -73,7 +97,8 @@ impl Arguments for KernelContext<'_> {
         // SAFETY: the context and its values are valid throughout `Compute`.
         let data = unsafe {
             let value = ort!(KernelContext_GetOutput(self.context, index, dims.as_ptr(), dims.len()) => _)?;
-            anyhow::ensure!(!value.is_null(), "ONNX Runtime has no tensor for output {index}");
+            ensure!(!value.is_null(), "ONNX Runtime has no tensor for output {index}");
+            ensure!(!is_on_host(value), "ONNX Runtime put output {index} in host memory");
             ort!(GetTensorMutableData(value) => _)?
         };
         address_of(data.cast(), shape.contains(&0))
@@ -97,7 +122,7 @@ unsafe extern "system" fn compute(
 ) -> OrtStatusPtr {
     // SAFETY: `this` is the first field of a `FusedNode`.
     let this = unsafe { &*this.cast::<FusedNode>() };
-    let mut arguments = KernelContext { context, input_indices: &this.input_indices };
+    let mut arguments = KernelContext { context, node: this, uploads: Vec::new() };
     guard(|| this.session.run(this.program, &mut arguments, RUN_MODE.get()))
 }
 
