@@ -35,7 +35,7 @@ def allocate(shape: Sequence[int], dtype: DType) -> ort.OrtValue:
 def overwrite(value: ort.OrtValue, array: Array) -> None:
     assert tuple(value.shape()) == array.shape
     if array.size:
-        ort.copy_tensors([on_host(array)], [value])
+        value.update_inplace(on_host(array))
 
 
 def upload(array: Array) -> ort.OrtValue:

@@ -1,0 +1,66 @@
+"""Runs the `nibble` program as a user does."""
+
+import json
+import os
+import shutil
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnxruntime as ort
+
+ORT_PACKAGE = Path(ort.__file__).parent
+DIFFERENT, FAILED = 1, 2
+
+
+@dataclass(frozen=True)
+class Program:
+    path: Path
+    plugin: Path
+
+    def run(
+        self, command: str, *args: object, status: int = 0, env: Mapping[str, str] | None = None, stdin: str = ""
+    ) -> subprocess.CompletedProcess[str]:
+        """Asserts the exit status. `env` is laid over the environment."""
+        plugin = [] if command == "inspect" or "--plugin" in args else ["--plugin", self.plugin]
+        line = [str(word) for word in (self.path, command, *args, *plugin)]
+        variables = {**os.environ, "ORT_DYLIB_PATH": str(ORT_PACKAGE), **(env or {})}
+        result = subprocess.run(line, input=stdin, capture_output=True, text=True, env=variables, check=False)
+        assert result.returncode == status, f"exit status {result.returncode}\n{result.stdout}{result.stderr}"
+        return result
+
+    def report(self, command: str, *args: object, status: int = 0) -> Any:
+        return json.loads(self.run(command, *args, "--json", status=status).stdout)
+
+    def error(self, command: str, *args: object, env: Mapping[str, str] | None = None) -> str:
+        """The one line that a failing run prints."""
+        result = self.run(command, *args, status=FAILED, env=env)
+        assert not result.stdout
+        assert result.stderr.startswith("error: ")
+        assert result.stderr.count("\n") == 1, result.stderr
+        return result.stderr
+
+
+def copy_model(source: Path, target: Path) -> Path:
+    return Path(shutil.copytree(source, target))
+
+
+def with_foreign_operator(source: Path, target: Path) -> Path:
+    """A copy whose logits pass through an operator that only the CPU provider has."""
+    path = copy_model(source, target) / "model.onnx"
+    model = onnx.load(path, load_external_data=False)
+    next(node for node in model.graph.node if node.output == ["logits"]).output[0] = "scores"
+    model.graph.node.append(onnx.helper.make_node("Hardmax", ["scores"], ["logits"]))
+    path.write_bytes(model.SerializeToString())
+    return target
+
+
+def build_library(path: Path, source: str) -> Path:
+    """Compiles C text into a shared library that stands in for another."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    command = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", str(path)]
+    subprocess.run(command, input=source, text=True, check=True)
+    return path

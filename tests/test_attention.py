@@ -1,0 +1,107 @@
+"""GroupQueryAttention against float64. Cache rows that are not in use always hold NaN."""
+
+from dataclasses import replace
+
+import pytest
+
+from support.attention import Attention, check_in_place
+from support.values import BF16
+
+LLAMA = Attention(packed=True, rotary=64, table_rows=4352)
+QWEN3 = Attention(BF16, size=128, rotary=128, norm=True, table_rows=4352)
+BOTH = pytest.mark.parametrize("attention", [LLAMA, QWEN3], ids=["llama", "qwen3-bf16"])
+LENGTHS = [1, 2, 15, 16, 17, 63, 64, 65, 127, 128, 129, 255, 256, 257, 383, 384, 385, 511, 512, 513, 2049, 4100]
+
+
+def check(provider, attention, lengths, new, **options):
+    """The step with a cache that grows, and in place in one with room to spare. Returns the kernels that ran."""
+    growing = attention.step(lengths, new, **options)
+    session = growing.check(provider)
+    check_in_place(attention.step(lengths, new, capacity=max(lengths) + 37, **options), session)
+    return session.kernels("attention_")
+
+
+def is_prefill(kernels):
+    return any(name.startswith("attention_prefill") for name in kernels)
+
+
+def check_decode_and_prefill(provider, attention):
+    assert "attention_decode" in check(provider, attention, [150, 3], 1)
+    assert is_prefill(check(provider, attention, [150], 70))
+
+
+@BOTH
+@pytest.mark.parametrize("length", LENGTHS)
+def test_decode(each_arch, attention, length):
+    assert "attention_decode" in check(each_arch, attention, [length], 1)
+
+
+@BOTH
+@pytest.mark.parametrize("past", [0, 190])
+@pytest.mark.parametrize("new", [2, 4, 5, 16, 17, 64, 65, 129, 300])
+def test_several_tokens(each_arch, attention, past, new):
+    kernels = check(each_arch, attention, [past + new], new)
+    assert is_prefill(kernels) or (new < 64 and "attention_decode" in kernels)
+
+
+@pytest.mark.parametrize("new", [3, 70])
+@pytest.mark.parametrize("length", [127, 128, 129, 255, 256, 257, 384, 385, 512, 513, 2049])
+def test_chunk_that_ends_at_a_boundary(each_arch, new, length):
+    assert check(each_arch, LLAMA, [length], new)
+
+
+@BOTH
+@pytest.mark.parametrize("lengths", [[3, 70, 1], [513, 1, 256, 64, 257], [*range(1, 331, 10)]], ids=len)
+def test_ragged_decode(each_arch, attention, lengths):
+    assert "attention_decode" in check(each_arch, attention, lengths, 1)
+
+
+@BOTH
+@pytest.mark.parametrize("lengths", [[2, 3, 1], [5, 19, 1], [64, 130, 1, 65]], ids=str)
+def test_padded_prompt(each_arch, attention, lengths):
+    assert check(each_arch, attention, lengths, max(lengths))
+
+
+@pytest.mark.parametrize("new", [4, 70])
+def test_several_tokens_onto_ragged_caches(each_arch, new):
+    assert check(each_arch, LLAMA, [new + 200, new, new + 63], new)
+
+
+@pytest.mark.parametrize("group", [1, 3, 4, 7, 8, 9, 16])
+def test_groups(each_arch, group):
+    check_decode_and_prefill(each_arch, replace(LLAMA, heads=2 * group))
+
+
+@pytest.mark.parametrize("size", [64, 80, 96, 128, 256])
+def test_head_sizes(each_arch, size):
+    check_decode_and_prefill(each_arch, Attention(size=size, rotary=size, packed=size < 128))
+
+
+@pytest.mark.parametrize(
+    "attention",
+    [Attention(), Attention(scale=0.3), Attention(norm=True, epsilon=0.25), replace(LLAMA, norm=True)],
+    ids=["no rotary", "scale", "norm alone", "packed with norm"],
+)
+def test_attributes(each_arch, attention):
+    check_decode_and_prefill(each_arch, attention)
+
+
+@pytest.mark.parametrize(("length", "new"), [(70, 1), (70, 33), (33, 33), (1, 1)])
+def test_total_length_is_only_a_bound(each_arch, length, new):
+    case = LLAMA.step([length], new, capacity=600, total=600)
+    check_in_place(case, case.check(each_arch))
+
+
+def test_lengths_as_a_column_and_total_as_a_vector(each_arch):
+    case = LLAMA.step([3, 70], 1)
+    case.feeds["seqlens_k"], case.feeds["total"] = case.feeds["seqlens_k"][:, None], case.feeds["total"][None]
+    case.check(each_arch)
+
+
+def test_only_a_growing_cache_is_copied(each_arch):
+    case = LLAMA.step([70], 1, capacity=96)
+    session = each_arch.open(case.model())
+    check_in_place(case, session)
+    assert not session.kernels("attention_copy_past")
+    case.check_on(session)
+    assert session.kernels("attention_copy_past")
