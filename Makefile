@@ -1,0 +1,51 @@
+# Every target does its own set-up: Python packages go into .venv, and the demo model into models/.
+
+PROMPT ?= What is the capital of France?
+PYTEST_ARGS ?=
+
+VENV := .venv
+DEMO_MODEL := models/smollm2-135m-int4
+KERNEL_CACHE := target/kernel-cache
+
+override PROMPT := $(value PROMPT)
+export PROMPT
+export VIRTUAL_ENV := $(CURDIR)/$(VENV)
+export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
+export ORT_DISABLE_TELEMETRY := 1
+
+NO_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 || echo yes)
+ifdef NO_GPU
+export NIBBLE_DEVICE ?= emulator
+endif
+
+.PHONY: demo test lint compile-kernels
+
+demo: $(DEMO_MODEL)/genai_config.json | $(VENV)/.ready
+	cargo build --release --locked
+ifdef NO_GPU
+	@echo "No NVIDIA GPU was found, so the same kernels run on the CPU emulator, far more slowly."
+endif
+	target/release/nibble generate $(DEMO_MODEL) --prompt "$$PROMPT"
+
+test: $(DEMO_MODEL)/genai_config.json | $(VENV)/.dev-ready
+	cargo build --release --locked --all-targets
+	cargo test --release --locked
+	NIBBLE_CACHE_DIR="$(CURDIR)/$(KERNEL_CACHE)" $(VENV)/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal $(PYTEST_ARGS)
+
+lint: | $(VENV)/.dev-ready
+	ci/lint.sh
+
+# Compiles every kernel variant that `make test` used, and those that only Hopper runs, for each architecture.
+compile-kernels: | $(VENV)/.ready
+	cargo run --release --locked --example compile_kernels -- $(KERNEL_CACHE) $(wildcard ci/hopper_kernels.json)
+
+$(DEMO_MODEL)/genai_config.json: | $(VENV)/.ready
+	PYTHONPATH=onnx-models $(VENV)/bin/python -m nibble_models checkpoint HuggingFaceTB/SmolLM2-135M-Instruct $(DEMO_MODEL)
+
+$(VENV)/.ready: ci/setup.sh ci/requirements.txt
+	ci/setup.sh
+	touch $@
+
+$(VENV)/.dev-ready: ci/requirements-dev.txt $(VENV)/.ready
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check -r $<
+	touch $@
