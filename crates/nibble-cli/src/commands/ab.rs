@@ -106,7 +106,10 @@ pub fn run(args: &Args) -> Result<()> {
     };
     let (options_a, options_b) = (args.common.options_with(&args.options_a), args.common.options_with(&args.options_b));
     let a = Session::nibble(&runtime, &plugin_a, &model, &options_a).context("side A")?;
-    let b = Session::nibble(&runtime, &plugin_b, &model, &options_b).context("side B")?;
+    let mut b = Session::nibble(&runtime, &plugin_b, &model, &options_b).context("side B")?;
+    // ONNX Runtime gives every copy outside a session to the library that was registered first, so ids, mask and
+    // logits are that library's on both sides.
+    b.exchange = a.exchange.clone();
 
     let compare_case = |&case| compare(args, [&a, &b], case).with_context(|| format!("case {case}"));
     let cases = args.cases.iter().map(compare_case).collect::<Result<_>>()?;

@@ -14,7 +14,7 @@ pub struct Bounds {
 }
 
 impl Bounds {
-    /// For fp16, and for fp32, whose products Nibble also makes in 16 bits.
+    /// For fp16 and fp32.
     pub const FP16: Self = Self { near_tie: 0.1, logit_error: 0.1 };
     pub const BF16: Self = Self { near_tie: 0.5, logit_error: 0.5 };
 }

@@ -50,6 +50,10 @@ impl<'m> Session<'m> {
         let builder =
             builder(runtime)?.with_optimization_level(GraphOptimizationLevel::Level1).map_err(log::explain)?;
         let builder = builder.with_intra_op_spinning(false).map_err(log::explain)?;
+        // Left to itself, the `ort` crate has ONNX Runtime choose among all registered providers.
+        let cpu = runtime.environment.devices().find(|device| device.ep().is_ok_and(|ep| ep == "CPUExecutionProvider"));
+        let cpu = cpu.context("this ONNX Runtime has no CPU provider")?;
+        let builder = builder.with_devices([cpu], None).map_err(log::explain)?;
         Self::load(runtime, configure(builder, options)?, model, None)
     }
 
@@ -177,8 +181,9 @@ fn builder(runtime: &Runtime) -> Result<SessionBuilder> {
 }
 
 fn configure(builder: SessionBuilder, entries: &[Setting]) -> Result<SessionBuilder> {
-    let add = |builder: SessionBuilder, entry: &Setting| builder.with_config_entry(&entry.key, &entry.value);
-    entries.iter().try_fold(builder, add).map_err(log::explain)
+    entries
+        .iter()
+        .try_fold(builder, |builder, entry| builder.with_config_entry(&entry.key, &entry.value).map_err(log::explain))
 }
 
 fn append_cuda(builder: &mut SessionBuilder, options: &[Setting]) -> Result<()> {
