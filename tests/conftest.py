@@ -21,6 +21,7 @@ from nibble_models.exports import write_export  # noqa: E402
 from nibble_models.seeded import SeededWeights  # noqa: E402
 from nibble_models.weights import Format  # noqa: E402
 from support.models import DECODERS, TINY  # noqa: E402
+from support.program import Program  # noqa: E402
 from support.provider import Provider  # noqa: E402
 
 
@@ -85,6 +86,11 @@ def plugin(request):
 def program(request):
     """The path of the `nibble` program."""
     return _built(request, "--program")
+
+
+@pytest.fixture(scope="session")
+def cli(program, plugin):
+    return Program(program, plugin)
 
 
 @pytest.fixture(scope="session")
