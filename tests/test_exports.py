@@ -1,0 +1,42 @@
+"""Every graph from onnxruntime-genai's builder, whole, against the CPU provider on its fp32 twin."""
+
+import pytest
+
+from nibble_models import exports
+from support.compare import assert_logits_close
+from support.generation import Generation, Style, decode, reference_logits, tokens
+from support.provider import REFUSED
+
+PREPACKED = ["qwen3-int4-fp16-sm80", "qwen3-int4-fp16-b128-sm90"]
+WINDOW = 16
+
+
+def check(provider, folder, chunks, style=Style.GROWING_MASK, capacity=96):
+    session, ids = provider.open(folder), tokens(1, sum(chunks))
+    generation = Generation(session, folder, style, capacity=capacity)
+    assert_logits_close(generation.feed(ids, chunks), reference_logits(folder, ids, chunks), generation.dtype)
+    assert (session.stats["declined"], session.stats["fallbacks"]) == ({}, 0)
+    assert session.stats["replays"] > 0
+
+
+@pytest.mark.parametrize("name", [name for name in exports.names() if name not in PREPACKED])
+def test_prefill_and_decode(nibble, export, name):
+    check(nibble, export(name), decode(70, 5))
+
+
+@pytest.mark.parametrize("name", PREPACKED)
+@pytest.mark.parametrize("cpu_fallback", [False, True])
+def test_prepacked_weights_are_refused_with_advice(nibble, export, name, cpu_fallback):
+    """The CPU provider ignores the attribute, so to leave it these nodes would give wrong answers."""
+    with pytest.raises(REFUSED, match=r"weight_prepacked.*Export the model again"):
+        nibble.open(export(name), cpu_fallback=cpu_fallback)
+
+
+@pytest.mark.parametrize("style", [Style.GROWING_MASK, Style.PLAIN], ids=lambda style: style.name)
+def test_longrope_changes_tables_while_decoding(nibble, export, style):
+    check(nibble, export("phi4-int4-fp16"), [7] * 4 + [1] * 9, style)
+
+
+@pytest.mark.parametrize("chunks", [decode(7, 30), [70, 1, 1, 1, 5, 7]], ids=["short prompt", "long prompt"])
+def test_cache_that_holds_only_the_window(nibble, export, chunks):
+    check(nibble, export("mistral-int4-fp16"), chunks, capacity=WINDOW)

@@ -1,0 +1,200 @@
+"""No attribute, input or output of a claimed operator is ignored.
+
+Each has a probe: a node that sets it to something other than its default. Nibble must give the CPU provider's answer
+for a probe, or decline it. The walk over ONNX Runtime's schemas fails on anything that has no probe.
+"""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
+from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
+
+from support.attention import Attention
+from support.compare import TOLERANCE, assert_close
+from support.matmul import quantised
+from support.provider import REFUSED
+from support.rotary import tables
+from support.twin import open_twin, widened
+from support.values import FP16, FP32, normal
+
+OPSET = 24
+DOMAINS = {"": OPSET, "com.microsoft": 1}
+RNG = np.random.default_rng(0)
+STEP = Attention(heads=2, kv_heads=1, bias=True).step([14], 4, positions=[[10, 11, 11, 30]]).feeds
+FEEDS = STEP | {
+    "x": normal(RNG, FP16, 2, 3, 64),
+    "skip": normal(RNG, FP16, 2, 3, 64),
+    "row": normal(RNG, FP16, 1, 64, 1),
+    "square": normal(RNG, FP16, 64, 64),
+    "ids": np.array([[1, 0, 2], [2, 2, 1]]),
+    "past_int8": np.zeros((1, 1, 10, 64), np.int8),
+    "codes": RNG.integers(-100, 100, (64, 64), np.int8),
+    "flag": np.array(True),
+}
+CONSTANTS = {
+    **quantised(64, 64, block=16, zero_points="packed").constants(),
+    **tables(64, 32, FP16),
+    "table": RNG.integers(0, 256, (64, 64), np.uint8),
+    "byte_zero": RNG.integers(0, 256, (64, 4), np.uint8),
+    "signed_zero": RNG.integers(-9, 9, (64, 4), np.int8),
+    "groups": RNG.permutation(np.arange(64, dtype=np.int32) // 16),
+    "gain": normal(RNG, FP16, 64, mean=1, std=0.3),
+    "shift": normal(RNG, FP16, 64),
+    "plane": normal(RNG, FP16, 3, 64),
+    "sink": normal(RNG, FP16, 2, mean=3),
+    "cache_scale": np.array([0.05], FP32),
+    "low": np.array(-0.5, FP16),
+    "high": np.array(0.7, FP16),
+    "none": np.array([], np.int64),
+    "first": np.array([0]),
+    "last": np.array([2]),
+    "end": np.array([50]),
+    "sizes": np.array([24, 40]),
+    "flat": np.array([6, 64]),
+}
+SIZES = "K = 64, N = 64, bits = 4, block_size = 16"
+GQA = "Y, Yk, Yv = com.microsoft.GroupQueryAttention <num_heads = 2, kv_num_heads = 1"
+STATE = "q, k, v, past_k, past_v, seqlens_k, total"
+REDUCTIONS = ("ReduceSum", "ReduceMax", "ReduceMin", "ReduceMean")
+
+HANDLED = [
+    f'Y = com.microsoft.MatMulNBits <{SIZES}, accuracy_level = 4> (x, B, scales, zero, "", shift)',
+    f'Y = com.microsoft.MatMulNBits <{SIZES}> (x, B, scales, "", groups)',
+    "Y = com.microsoft.GatherBlockQuantized <bits = 8, block_size = 16, gather_axis = 0, quantize_axis = 1>"
+    " (table, ids, scales, byte_zero)",
+    "Y = DequantizeLinear <axis = -1, block_size = 16> (codes, scales, signed_zero)",
+    "Y = Gemm <alpha = 0.5, beta = 2.0, transA = 1, transB = 1> (square, square, shift)",
+    f"{GQA}, scale = 0.3, softcap = 2.0, local_window_size = 5, smooth_softmax = 1> ({STATE})",
+    f'{GQA}, do_rotary = 1, rotary_interleaved = 1> ({STATE}, cos, sin, positions, "", sink)',
+    f'{GQA}, qk_norm_epsilon = 0.5> ({STATE}, "", "", "", "", "", "", "", gain, gain)',
+    f"{GQA}, causal = 0> ({STATE})",
+    f'{GQA}> ({STATE}, "", "", "", bias)',
+    f"{GQA.replace('Yv', 'Yv, Yscores')}, qk_output = 2> ({STATE})",
+    f"{GQA.replace(', Yk, Yv', ', keys, values')}, local_window_size = 5, sliding_window_cache = 1> ({STATE})",
+    "Y = IsInf <detect_negative = 0, detect_positive = 1> (x)",
+    "Y = ConstantOfShape <value = float16[1] {15360}> (flat)",
+    "Y = com.microsoft.RotaryEmbedding <num_heads = 1, rotary_embedding_dim = 32, interleaved = 1> (x, ids, cos, sin)",
+    "Y = RotaryEmbedding <num_heads = 1, rotary_embedding_dim = 32, interleaved = 1> (x, cos, sin, ids)",
+    "Y = SimplifiedLayerNormalization <epsilon = 0.5, stash_type = 1> (x, gain)",
+    "Y = RMSNormalization <epsilon = 0.5, stash_type = 1> (x, gain)",
+    "Y = LayerNormalization <axis = 1, epsilon = 0.5, stash_type = 1> (x, plane, plane)",
+    'Y, "", "", Ysum = com.microsoft.SkipSimplifiedLayerNormalization <epsilon = 0.5> (x, skip, gain, shift)',
+    'Y, "", "", Ysum = com.microsoft.SkipLayerNormalization <epsilon = 0.5> (x, skip, gain, shift, gain)',
+    "Y = Gather <axis = 1> (x, ids)",
+    "Y = Cast <to = 6> (x)",
+    "Y = Clip (x, low, high)",
+    "Y = LeakyRelu <alpha = 0.3> (x)",
+    'Y = Gelu <approximate = "tanh"> (x)',
+    "Y = com.microsoft.FastGelu (x, shift)",
+    "Y = com.microsoft.QuickGelu <alpha = 0.5> (x)",
+    "Y = Reshape <allowzero = 1> (x, flat)",
+    "Y = Flatten <axis = 2> (x)",
+    "Y = Squeeze (row, last)",
+    "Y = Transpose <perm = [1, 0, 2]> (x)",
+    "Y = Slice (x, first, end, last, last)",
+    "Y, Yrest = Split <axis = 2> (x, sizes)",
+    "Y, Yrest = Split <axis = 1, num_outputs = 2> (x)",
+    "Y = Concat <axis = 1> (x, skip)",
+    "Y = Shape <start = 1, end = 2> (x)",
+    *(f"Y = {kind} <keepdims = 0> (x, last)" for kind in REDUCTIONS),
+]
+HANDLED_OR_DECLINED = [
+    f"Y = com.microsoft.MatMulNBits <{SIZES}, weight_prepacked = 1> (x, B, scales)",
+    "Y = DequantizeLinear <block_size = 16, output_dtype = 1> (codes, scales)",
+    "Y = com.microsoft.DequantizeLinear <axis = 0> (codes, high, codes)",
+    f'{GQA}, k_quant_type = "PER_TENSOR", v_quant_type = "PER_TENSOR", kv_cache_bit_width = 8>'
+    ' (q, k, v, past_int8, past_int8, seqlens_k, total, "", "", "", "", "", cache_scale, cache_scale)',
+    "Y = com.microsoft.Range (first, end, last)",
+    "Y = com.microsoft.RotaryEmbedding <scale = 2.0> (x, ids, cos, sin)",
+    "Y = com.microsoft.RotaryEmbedding <is_packed_batching = 1> (x, ids, cos, sin)",
+    "Y = SimplifiedLayerNormalization <axis = 1> (x, plane)",
+    "Y = RMSNormalization <axis = 1> (x, plane)",
+    "Y, Yinverse = SimplifiedLayerNormalization (x, gain)",
+    "Y, Ymean, Yinverse = LayerNormalization (x, gain)",
+    "Y, Ymean, Yinverse = com.microsoft.SkipSimplifiedLayerNormalization (x, skip, gain)",
+    "Y, Ymean, Yinverse = com.microsoft.SkipLayerNormalization (x, skip, gain)",
+    'Y = Cast <to = 17, saturate = 0, round_mode = "down"> (x)',
+    *(f"Y = {kind} <noop_with_empty_axes = 1> (x, none)" for kind in REDUCTIONS),
+    "Y = If (flag) <then_branch = a () => (float16[2,3,64] t) {t = Neg (x)},"
+    " else_branch = b () => (float16[2,3,64] e) {e = Abs (x)}>",
+]
+
+
+def probe(text):
+    """The model of one node, and its feeds."""
+    link, used = onnx.parser.parse_node(text), set(re.findall(r"\w+", text))
+    feeds = {name: array for name, array in FEEDS.items() if name in used}
+    graph = helper.make_graph(
+        [link],
+        "probe",
+        [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), [None] * array.ndim)
+            for name, array in feeds.items()
+        ],
+        [onnx.ValueInfoProto(name=name) for name in link.output if name.startswith("Y")],
+        [numpy_helper.from_array(array, name) for name, array in CONSTANTS.items() if name in link.input],
+    )
+    opsets = [helper.make_opsetid(*domain) for domain in DOMAINS.items()]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=11).SerializeToString(), feeds
+
+
+def assert_agrees(session, model, feeds):
+    got = session.run(feeds)
+    for name, want in open_twin(model).run(widened(feeds)).items():
+        assert_close(got[name], want, TOLERANCE[FP16], name)
+
+
+@pytest.mark.parametrize("text", HANDLED)
+def test_handled(nibble, text):
+    model, feeds = probe(text)
+    assert_agrees(nibble.open(model), model, feeds)
+
+
+@pytest.mark.parametrize("text", HANDLED_OR_DECLINED)
+def test_handled_or_declined(nibble, capfd, text):
+    model, feeds = probe(text)
+    try:
+        session, refusal = nibble.open(model), ""
+    except (*REFUSED, NoKernel) as problem:
+        session, refusal = None, f"{problem} {capfd.readouterr().err}"
+    if session:
+        assert_agrees(session, model, feeds)
+    else:
+        kind = onnx.parser.parse_node(text).op_type
+        assert re.search(rf"1 x {kind} \(.+\)|weight_prepacked=1 is not supported", refusal)
+
+
+def claimed_schemas():
+    """The newest schema of each operator that the manual's tables name, in either domain."""
+    manual = (Path(__file__).parent.parent / "docs/operators.md").read_text()
+    words = set(re.findall(r"\w+", " ".join(line for line in manual.splitlines() if line.startswith("|"))))
+    words -= {"Constant"}  # ONNX Runtime turns these into initializers before any provider sees them
+    schemas = sorted(get_all_operator_schema(), key=lambda schema: schema.since_version)
+    return {
+        (schema.domain, schema.name): schema
+        for schema in schemas
+        if schema.name in words and schema.since_version <= DOMAINS.get(schema.domain, 0)
+    }
+
+
+def test_everything_optional_in_a_claimed_schema_has_a_probe():
+    nodes, schemas = [onnx.parser.parse_node(text) for text in HANDLED + HANDLED_OR_DECLINED], claimed_schemas()
+    assert {(link.domain, link.op_type) for link in nodes} <= set(schemas)
+    missing = []
+    for operator, schema in schemas.items():
+        own = [link for link in nodes if (link.domain, link.op_type) == operator]
+        given = {attribute.name for link in own for attribute in link.attribute}
+        missing += [(*operator, name) for name in schema.attributes if name not in given]
+        for side, parameters in (("input", schema.inputs), ("output", schema.outputs)):
+            used = {slot for link in own for slot, name in enumerate(getattr(link, side)) if name}
+            missing += [
+                (*operator, parameter.name)
+                for slot, parameter in enumerate(parameters)
+                if parameter.option.name == "Optional" and slot not in used
+            ]
+    assert not missing
