@@ -8,9 +8,8 @@
 // chunk of a unit merges them all.
 //
 // Early reads: the spans and the fault; with FUSED, also the positions and the cache rows of earlier steps.
-#include "attention/decode_work.cuh"
+#include "attention/decode_stream.cuh"
 #include "attention/head.cuh"
-#include "attention/tile.cuh"
 
 // One column's result for one chunk.
 struct Partial {
@@ -29,15 +28,18 @@ struct Params {
   u32* arrivals;      // by unit
 };
 
-constexpr int kWarps = 8, kThreads = kWarps * kWarp, kStages = STAGES;
 constexpr int kGroups = kColumns / 8, kWarpSteps = (kHeadSteps + kWarps - 1) / kWarps;
-constexpr bool kFused = FUSED;
 static_assert(kKeySteps <= kWarps && kKeySteps % 2 == 0,
               "a warp scores one step of keys; weights load in pairs of steps");
 
+// One head's vector, zero-padded to whole steps. The odd length keeps the rows of a matrix in different banks.
+struct Row {
+  Vector chunks[2 * kHeadSteps + 1];
+};
+
 struct Shared {
-  Tile tiles[kStages];
-  Row queries[kColumns], newest[2];  // with FUSED, this step's key and value
+  Stages stages;
+  Row queries[kColumns], newest[2], zeros;  // `newest`: with FUSED, this step's key and value
   T weights[kColumns][kKeys + 8];
   Float2 best[kColumns / 2][kKeySteps];
   u32 is_last, padding[3];
@@ -63,49 +65,11 @@ struct Column {
   }
 };
 
-// Streams the block's tiles, keys and values in turn, through the stages.
-struct Stream {
-  Cursor ahead;
-  bool values = false;
-  int filled = 0, taken = 0;
-
-  DEVICE void request(const Params& p, Shared& shared) {
-    if (!ahead.done()) {
-      const T* cache =
-          (values ? p.problem.values : p.problem.keys) + p.problem.cache_offset(ahead.sequence, ahead.kv_head);
-      shared.tiles[filled].request<kThreads>(cache, ahead.tiles.begin, ahead.span.length - kFused);
-      if (values && ++ahead.tiles.begin == ahead.tiles.end) ahead.next_chunk(p.problem, p.schedule);
-      values = !values;
-    }
-    commit_copies();
-    if (++filled == kStages) filled = 0;
-  }
-
-  // Brings into L2 what the next `count` requests will ask for.
-  DEVICE void look_ahead(const Params& p, int count) const {
-    Stream copy = *this;
-    for (; count && !copy.ahead.done(); --count) {
-      const Cursor& at = copy.ahead;
-      const T* cache =
-          (copy.values ? p.problem.values : p.problem.keys) + p.problem.cache_offset(at.sequence, at.kv_head);
-      const int rows = smaller(kKeys, at.span.length - at.tiles.begin * kKeys);
-      for (int i = threadIdx.x * 64; i < rows * kHead; i += kThreads * 64)
-        prefetch_line(cache + i64(at.tiles.begin) * kKeys * kHead + i);
-      if (copy.values && ++copy.ahead.tiles.begin == at.tiles.end) copy.ahead.next_chunk(p.problem, p.schedule);
-      copy.values = !copy.values;
-    }
-  }
-
-  // Waits for the next tile, of which `kBehind` later ones have been requested, and makes the block meet.
-  template <int kBehind>
-  DEVICE const Tile& take(const Shared& shared) {
-    await_copies<kBehind>();
-    sync_block();
-    const Tile& tile = shared.tiles[taken];
-    if (++taken == kStages) taken = 0;
-    return tile;
-  }
-};
+// Where a matrix finds the row at place 8 i + `run` of a tile that holds `rows` rows of the cache.
+DEVICE const Vector* row_at(const Shared& shared, const Tile& tile, bool values, int rows, int i, int run) {
+  const int key = run * kRunRows + i;
+  return key < rows ? tile.row(i, run) : (kFused && key == rows ? shared.newest[values] : shared.zeros).chunks;
+}
 
 // Puts the unit's queries into shared memory. With FUSED it first transforms them, and the new key, which the seat
 // that holds the last chunk appends to the cache along with the value.
@@ -163,18 +127,16 @@ struct State {
   DEVICE static int column_at(int i, int lane) { return i / 2 * 8 + lane % 4 * 2 + i % 2; }
 
   // Scores a tile's keys, rescales the sums, and leaves the weights in shared memory. The block meets once inside.
-  // `newest` is the tile's row that is not in the cache yet.
-  DEVICE void score(const Scoring& scoring, Shared& shared, const Tile& keys, int first_key, int newest, int warp,
+  DEVICE void score(const Scoring& scoring, Shared& shared, const Tile& keys, int first_key, int rows, int warp,
                     int lane) {
     float scores[kGroups][4] = {};
-    const int key = warp * 16 + lane / 4;
+    const int place = warp * 16 + lane / 4;
     if (warp < kKeySteps) {
-      const int row = warp * 16 + lane % 16;
-      const Vector* chunks = (row == newest ? shared.newest[0] : keys.rows[row]).chunks + lane / 16;
+      const Vector* row = row_at(shared, keys, false, rows, 2 * warp + lane / 8 % 2, lane % 8);
 #pragma unroll
       for (int step = 0; step < kHeadSteps; ++step) {
         u32 a[4], b[4];
-        load_matrices(a, chunks + 2 * step);
+        load_matrices(a, row + chunk_at(step, lane / 16));
         load_matrices(b, &shared.queries[(lane / 16 * 8 + lane % 8) % kColumns].chunks[2 * step + lane / 8 % 2]);
 #pragma unroll
         for (int group = 0; group < kGroups; ++group) mma<T>(scores[group], a, b[2 * group], b[2 * group + 1]);
@@ -184,7 +146,7 @@ struct State {
         float (&s)[4] = scores[group];
 #pragma unroll
         for (int c = 0; c < 4; ++c) {
-          const int at = first_key + key + c / 2 * 8;
+          const int at = first_key + lane / 4 * kRunRows + 2 * warp + c / 2;
           s[c] = at >= seen[group][c % 2].begin && at < seen[group][c % 2].end ? scoring.capped(s[c]) : masked();
         }
         Float2 best = {fmaxf(s[0], s[2]), fmaxf(s[1], s[3])};
@@ -206,14 +168,14 @@ struct State {
 #pragma unroll
       for (int step = 0; step < kWarpSteps; ++step) sums[step][group][c] *= factor, sums[step][group][c + 2] *= factor;
       if (warp < kKeySteps) {
-        T* weights = shared.weights[column_at(i, lane)] + key;
+        T* weights = shared.weights[column_at(i, lane)] + place;
         weights[0] = from_float<T>(scoring.weight(scores[group][c], maximum[group][c]));
         weights[8] = from_float<T>(scoring.weight(scores[group][c + 2], maximum[group][c]));
       }
     }
   }
 
-  DEVICE void weigh(const Shared& shared, const Tile& values, int newest, int warp, int lane) {
+  DEVICE void weigh(const Shared& shared, const Tile& values, int rows, int warp, int lane) {
     if (warp >= kHeadSteps) return;
     const u32 ones[4] = {kOnes, kOnes, kOnes, kOnes};
     u32 b[kGroups][4];
@@ -224,13 +186,12 @@ struct State {
         if (step % 2 == 0) load_matrices(b[group], &shared.weights[group * 8 + lane % 8][step * 16 + lane / 8 * 8]);
         mma<T>(totals[group], ones, b[group][step % 2 * 2], b[group][step % 2 * 2 + 1]);
       }
-      const int row = step * 16 + lane / 16 * 8 + lane % 8;
-      const Vector* chunks = (row == newest ? shared.newest[1] : values.rows[row]).chunks + lane / 8 % 2;
+      const Vector* row = row_at(shared, values, true, rows, 2 * step + lane / 16, lane % 8);
 #pragma unroll
       for (int i = 0; i < kWarpSteps; ++i) {
         if (warp + i * kWarps >= kHeadSteps) break;
         u32 a[4];
-        load_matrices_transposed(a, chunks + 2 * (warp + i * kWarps));
+        load_matrices_transposed(a, row + chunk_at(warp + i * kWarps, lane / 8 % 2));
 #pragma unroll
         for (int group = 0; group < kGroups; ++group)
           mma<T>(sums[i][group], a, b[group][step % 2 * 2], b[group][step % 2 * 2 + 1]);
@@ -302,33 +263,35 @@ DEVICE void arrive(const Params& p, const Cursor& at, Shared& shared) {
 
 NIBBLE_KERNEL(kThreads, kHead <= 128 ? 2 : 1) {
   release_next();
+  const u32 started = clock_now();
   const int warp = shuffle(int(threadIdx.x) / kWarp, 0), lane = threadIdx.x % kWarp;
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const bool faulted = p.problem.fault->raised;
   Cursor at(p.problem, p.schedule);
-  if (faulted || at.done()) return await_previous();
+  if (faulted || at.done()) {
+    await_previous();
+    return hold_place(started);
+  }
 
   // Absent columns and padding channels stay zero.
-  for (u32 i = threadIdx.x; i < (kColumns + 2) * sizeof(Row) / 16; i += kThreads)
+  for (u32 i = threadIdx.x; i < (kColumns + 3) * sizeof(Row) / 16; i += kThreads)
     reinterpret_cast<Vector*>(shared.queries)[i] = Vector{};
-  if constexpr (!kFused) await_previous();
-  Stream stream = {at};
-#pragma unroll 1
-  for (int stage = 0; stage < kStages; ++stage) stream.request(p, shared);
-  if constexpr (kFused) stream.look_ahead(p, LOOK_AHEAD);
+  shared.stages.open();
   sync_block();
+  if constexpr (!kFused) await_previous();
+  Stream stream(p.problem, p.schedule, shared.stages, at, warp);
 
   for (; !at.done(); at.next_chunk(p.problem, p.schedule)) {
     load_queries(p, at, shared, warp, lane);
     State state(p.problem, at, lane);
     for (int tile = at.tiles.begin; tile < at.tiles.end; ++tile) {
-      const int newest = kFused ? at.span.start - tile * kKeys : -1;
-      state.score(p.scoring, shared, stream.take<kStages - 1>(shared), tile * kKeys, newest, warp, lane);
-      stream.request(p, shared);
-      state.weigh(shared, stream.take<kStages - 1>(shared), newest, warp, lane);
+      const int rows = cached_rows(at, tile);
+      state.score(p.scoring, shared, stream.take(), tile * kKeys, rows, warp, lane);
+      stream.request();
+      state.weigh(shared, stream.take(), rows, warp, lane);
       if (tile + 1 == at.tiles.end) state.write(p, at, warp, lane);
       sync_block();
-      stream.request(p, shared);
+      stream.request();
     }
     if (at.chunks > 1) arrive(p, at, shared);
   }

@@ -22,8 +22,7 @@ constexpr int kUnsplitTiles = 3;
 struct Cursor {
   int seat, unit, sequence, kv_head, first_column;
   Span span;
-  Range seen;          // tiles that the unit sees
-  int origin, length;  // chunk c starts at tile origin + c * length
+  Range seen;  // tiles that the unit sees
   int chunks, chunk;
   Range tiles;  // what is left of the chunk
 
@@ -33,14 +32,20 @@ struct Cursor {
 
   DEVICE void next_chunk(const Problem& problem, const Schedule& schedule) {
     chunk += schedule.splits;
-    if (chunk < chunks) return open_chunk();
+    if (chunk < chunks) return open_chunk(schedule);
     seat += gridDim.x;
     settle(problem, schedule);
   }
 
  private:
-  DEVICE void open_chunk() {
-    tiles = {larger(origin + chunk * length, seen.begin), smaller(origin + (chunk + 1) * length, seen.end)};
+  DEVICE void open_chunk(const Schedule& schedule) {
+    if (const int length = schedule.chunk_tiles) {
+      const int begin = (seen.begin / length + chunk) * length;
+      tiles = {larger(begin, seen.begin), smaller(begin + length, seen.end)};
+    } else {
+      const Range part = share(seen.size(), chunks, chunk);
+      tiles = {seen.begin + part.begin, seen.begin + part.end};
+    }
   }
 
   // Finds the first seat from here on that has work. Split 0 always has: a unit that sees nothing gets a masked tile.
@@ -55,14 +60,12 @@ struct Cursor {
       const int last_token = smaller((first_column + kColumns - 1) / problem.group, problem.tokens - 1);
       seen = visible_tiles(problem, span, first_column / problem.group, last_token);
       seen.end = larger(seen.end, seen.begin + 1);
-      if (schedule.chunk_tiles) {
-        length = schedule.chunk_tiles, origin = seen.begin / length * length;
+      if (const int length = schedule.chunk_tiles) {
+        chunks = ceil_div(seen.end, length) - seen.begin / length;
       } else {
-        length = seen.size() <= kUnsplitTiles ? seen.size() : ceil_div(seen.size(), schedule.splits);
-        origin = seen.begin;
+        chunks = seen.size() <= kUnsplitTiles ? 1 : smaller(seen.size(), schedule.splits);
       }
-      chunks = ceil_div(seen.end - origin, length);
-      if (chunk < chunks) return open_chunk();
+      if (chunk < chunks) return open_chunk(schedule);
     }
     seat = -1;
   }

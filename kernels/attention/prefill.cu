@@ -39,21 +39,22 @@ struct State {
 #pragma unroll
       for (int i = 0; i < kKeySteps; ++i) {
         u32 b[4];
-        load_matrices(b, &keys.rows[i * 16 + lane / 16 * 8 + lane % 8].chunks[2 * step + lane / 8 % 2]);
+        load_matrices(b, keys.row(2 * i + lane / 16, lane % 8) + chunk_at(step, lane / 8 % 2));
         mma<T>(scores[2 * i], queries[step], b[0], b[1]);
         mma<T>(scores[2 * i + 1], queries[step], b[2], b[3]);
       }
     }
 #pragma unroll
     for (int q = 0; q < 2; ++q) {
-      const int begin = seen[q].begin - first_key - lane % 4 * 2, end = seen[q].end - first_key - lane % 4 * 2;
+      const int first = first_key + key_at(lane % 4 * 2), begin = seen[q].begin - first, end = seen[q].end - first;
 #pragma unroll
       for (int i = 0; i < 4 * kKeySteps; ++i)
         scores[i / 2][2 * q + i % 2] = scoring.capped(scores[i / 2][2 * q + i % 2]);
-      if (begin > 0 || end <= kKeys - 7) {
+      if (begin > 0 || end < 2 * kRunRows) {
 #pragma unroll
         for (int i = 0; i < 4 * kKeySteps; ++i)
-          if (i / 2 * 8 + i % 2 < begin || i / 2 * 8 + i % 2 >= end) scores[i / 2][2 * q + i % 2] = masked();
+          if (const int key = key_at(i / 2 * 8 + i % 2); key < begin || key >= end)
+            scores[i / 2][2 * q + i % 2] = masked();
       }
       float best = masked();
 #pragma unroll
@@ -77,7 +78,7 @@ struct State {
 #pragma unroll
       for (int i = 0; i < kHeadSteps; ++i) {
         u32 b[4];
-        load_matrices_transposed(b, &values.rows[step * 16 + lane % 16].chunks[2 * i + lane / 16]);
+        load_matrices_transposed(b, values.row(2 * step + lane / 8 % 2, lane % 8) + chunk_at(i, lane / 16));
         mma<T>(sums[2 * i], weights[step], b[0], b[1]);
         mma<T>(sums[2 * i + 1], weights[step], b[2], b[3]);
       }
@@ -99,7 +100,10 @@ NIBBLE_KERNEL(kThreads, 1) {
   const bool has_queries = first_token + warp * 16 < problem.tokens;
   const i64 cache = problem.cache_offset(sequence, head / problem.group);
   Tile &keys = reinterpret_cast<Tile*>(shared_memory())[0], &values = (&keys)[1];
-  keys.request<kThreads>(problem.keys + cache, tiles.begin, span.length);
+  const auto request = [&](Tile& tile, const T* all, int index) {
+    tile.request<kThreads>(all + cache + i64(index) * kKeys * kHead, smaller(span.length - index * kKeys, kKeys));
+  };
+  if (tiles.size()) request(keys, problem.keys, tiles.begin);
   commit_copies();
 
   const auto offset = [&](int q) { return ((i64(sequence) * problem.tokens + token + 8 * q) * heads + head) * kHead; };
@@ -114,20 +118,19 @@ NIBBLE_KERNEL(kThreads, 1) {
   for (int tile = tiles.begin; tile < tiles.end; ++tile) {
     await_copies<0>();
     sync_block();
-    values.request<kThreads>(problem.values + cache, tile, span.length);
+    request(values, problem.values, tile);
     commit_copies();
     u32 weights[kKeySteps][4];
     if (has_queries) state.score(weights, p.scoring, queries, keys, tile * kKeys, seen, lane);
     await_copies<0>();
     sync_block();
-    if (tile + 1 < tiles.end) keys.request<kThreads>(problem.keys + cache, tile + 1, span.length);
+    if (tile + 1 < tiles.end) request(keys, problem.keys, tile + 1);
     commit_copies();
     if (has_queries) state.weigh(weights, values, lane);
     if constexpr (kChunkTiles > 0) {
       if ((tile + 1) % larger(kChunkTiles, 1) == 0 || tile + 1 == tiles.end) merged.merge(state), state = State();
     }
   }
-  await_copies<0>();
 
   const State& result = kChunkTiles ? merged : state;
 #pragma unroll

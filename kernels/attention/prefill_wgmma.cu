@@ -57,8 +57,8 @@ DEVICE void feed(const Params& p, Shared& shared) {
         barrier_arrive_expecting(full, kPanels * kPanelBytes);
 #pragma unroll
         for (int panel = 0; panel < kPanels; ++panel)
-          copy_tile(shared.tiles[side][slot.index][panel], side ? p.values : p.keys, full, panel * 64, tile * kKeys,
-                    cache);
+          copy_tile(shared.tiles[side][slot.index][panel], side ? p.values : p.keys, full, lasting_policy(), panel * 64,
+                    tile * kKeys, cache);
       }
     }
   }
@@ -239,7 +239,7 @@ NIBBLE_KERNEL(kThreads, 1) {
 
   if (warp >= kWarps) {
     shrink_registers<24>();
-    if (threadIdx.x == kWarps * kWarp) feed(p, shared);
+    if (warp == kWarps && elect_one()) feed(p, shared);
   } else {
     grow_registers<240>();
     Consumer consumer = {shared, warp / 4, int(threadIdx.x % kWarp)};

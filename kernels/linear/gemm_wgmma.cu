@@ -1,14 +1,16 @@
 // The Hopper tiled matmul: y = x W on `wgmma`. Blocks are persistent and take the pieces of gemm_work.cuh in turn.
 //
-// One warp feeds a ring of STAGES units with bulk copies, weights first and x only after the wait for the previous
-// launch. The WARPS others expand weights in registers, as the A operand, while their previous batch of wgmma runs.
-// Parameter: REGISTERS, what each of those may use once the feeding warpgroup has given up its own; 0 for no exchange.
+// One thread feeds a ring of STAGES units, weights first and x only after the wait for the previous
+// launch. The WARPS warps before it expand weights in registers, as the A operand, while their previous batch of wgmma
+// runs. Parameter: REGISTERS, what each of those may use once the feeding warpgroup has given up its own; 0 for no
+// exchange.
 #include "linear/gemm_work.cuh"
 #include "ptx/copy.cuh"
 #include "ptx/wgmma.cuh"
 
 struct Params {
-  TensorMap x;  // [tokens, K], in tiles of TOKENS x 64
+  TensorMap x;        // [tokens, K], in tiles of TOKENS x 64
+  TensorMap weights;  // [tiles, rows of units, words], in tiles of one unit of each of the block's tiles
   Work work;
 };
 
@@ -23,19 +25,16 @@ struct Shared {
   Barrier full[kStages], empty[kStages];
 };
 
-DEVICE void feed(const Params& p, Shared& shared, int lane) {
+DEVICE void feed(const Params& p, Shared& shared) {
+  constexpr int kUnitRows = (kUnitBytes + 2047) / 2048;
   const Work& work = p.work;
   const u64 policy = work.token_blocks() == 1 ? streaming_policy() : lasting_policy();
   const auto request_weights = [&](const Piece& piece, int unit, int slot) {
-    const int tiles = smaller(kBlockTiles, work.tiles - piece.first_tile);
-    if (lane == 0) barrier_arrive_expecting(&shared.full[slot], tiles * kUnitBytes + sizeof(shared.x[0]));
-    sync_warp();
-    if (lane < tiles)
-      copy_bulk(shared.weights[slot][lane], work.unit_at(piece.first_tile + lane, unit), kUnitBytes, &shared.full[slot],
-                policy);
+    barrier_arrive_expecting(&shared.full[slot], sizeof(shared.weights[0]) + sizeof(shared.x[0]));
+    copy_tile(shared.weights[slot], p.weights, &shared.full[slot], policy, 0, unit * kUnitRows, piece.first_tile);
   };
 
-  if (lane == 0) prefetch_tensor_map(p.x);
+  prefetch_tensor_map(p.x);
   const Piece first = work.piece(blockIdx.x);
   const Range first_units = work.units_of(first.slices);
   int early = smaller(kStages, first_units.size());
@@ -53,14 +52,15 @@ DEVICE void feed(const Params& p, Shared& shared, int lane) {
         barrier_await(&shared.empty[slot.index], slot.parity ^ 1);
         request_weights(piece, unit, slot.index);
       }
-      if (lane < kUnitInputs / kPanelInputs)
-        copy_tile(shared.x[slot.index][lane], p.x, &shared.full[slot.index], unit * kUnitInputs + lane * kPanelInputs,
-                  piece.first_token);
+#pragma unroll
+      for (int panel = 0; panel < kUnitInputs / kPanelInputs; ++panel)
+        copy_tile(shared.x[slot.index][panel], p.x, &shared.full[slot.index], lasting_policy(),
+                  unit * kUnitInputs + panel * kPanelInputs, piece.first_token, 0);
     }
   }
 }
 
-// Sums `count` units from zero. A warp whose tile lies beyond the matrix multiplies junk, which nobody stores.
+// Sums `count` units from zero.
 DEVICE void multiply(Sums& sums, Shared& shared, Slot<kStages>& slot, int count, int warp, int lane) {
   u32 a[2][kBatchSteps][kWarpTiles][4];
   int previous = 0;
@@ -112,7 +112,7 @@ NIBBLE_KERNEL(kThreads, 1) {
 
   if (warp >= kWarps) {
     if constexpr (REGISTERS > 0) shrink_registers<kWarps == 8 ? 40 : 32>();
-    if (warp == kWarps) feed(p, shared, lane);
+    if (warp == kWarps && elect_one()) feed(p, shared);
   } else {
     if constexpr (REGISTERS > 0) grow_registers<REGISTERS>();
     await_previous();

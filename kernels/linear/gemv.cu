@@ -1,14 +1,13 @@
-// The split-K tensor-core GEMV: y = x W for up to 16 tokens, at memory speed.
+// The split-K tensor-core GEMV: y = x W for up to 8 tokens, at memory speed.
 //
-// Parameters: those of layout.cuh, epilogue.cuh and weight_ring.cuh; TOKENS, the most tokens; NORM.
+// Parameters: those of layout.cuh, epilogue.cuh and weight_ring.cuh; TOKENS, the most tokens; NORM; WINDOWS.
 //
 // A block takes a run of tiles and each warp takes one of the finest slices of K. Weights fill the 16-wide side of the
 // mma and tokens the 8-wide side. A slice is summed from zero in ascending steps, and slices are added in ascending
-// order. The ring is filled before the wait for the previous launch, since weights do not depend on it.
+// order. The rings are filled before the wait for the previous launch, since weights do not depend on it.
 //
-// A warp holds `window` units of its slice of x in shared memory. If that is the whole slice, sums are written out
-// every `batch` tiles. If not, there is no norm, and a block has at most `batch` tiles.
-// Rows of x are aligned to 16 bytes and padded with zeros to a multiple of that.
+// With WINDOWS, x does not fit into shared memory: it passes through two buffers, once for each batch of tiles, and
+// there is no norm. Rows of x are aligned to 16 bytes and padded with zeros to a multiple of that.
 #include "linear/epilogue.cuh"
 #include "linear/weight_ring.cuh"
 #include "norm/rms.cuh"
@@ -17,230 +16,216 @@
 struct Params {
   const T* x;
   i64 x_stride;
-  const u8* weights;
   const T* gain;
   Output out;
-  Upcoming upcoming;
-  int k, tiles, window, batch;
+  Matrix matrix;
+  // Once a warp has requested the last of its own weights, it asks for the start of a later launch's in L2. So memory
+  // keeps streaming while this launch drains and the next one starts.
+  Matrix upcoming;
+  int upcoming_bytes;
+  Blocking blocking;
+  int k;
   float inverse_k, epsilon;
 };
 
-constexpr int kThreads = kMostSlices * kWarp;
-constexpr int kTokens = TOKENS, kTokenGroups = (kTokens + 7) / 8;
-constexpr bool kNorm = NORM;
+constexpr int kThreads = kWarps * kWarp, kTokens = TOKENS, kTeamTokens = (kTokens + kTeams - 1) / kTeams;
+constexpr bool kNorm = NORM, kWindows = WINDOWS;
 constexpr int kUnitChunks = kUnitInputs / kChunk;
 constexpr int kNormChunks = 4;  // of one lane, which limits a fused norm to K = 8192
 
-// Shared memory starts with this. Then come x, a row for each token, and the sums, [tile][slice][token][8].
+// Shared memory starts with this. Then come x, a row for each token and buffer, and the sums, [tile][slice][token][8].
 struct Fixed {
-  u8 rings[kMostSlices][WeightRing::kBytes];
-  Barrier barriers[kMostSlices][8];
-  Squares squares[16];
+  u8 rings[kWarps][WeightRing::kBytes];
+  Barrier barriers[kWarps][4];
+  Squares squares[8];
 };
-static_assert(kDepth <= 8 && sizeof(Fixed) == kMostSlices * WeightRing::kBytes + 1024, "the host counts on this size");
+static_assert(kDepth <= 4 && sizeof(Fixed) == kWarps * WeightRing::kBytes + 768, "the host counts on this size");
 
-// One warp's window of x.
+// One slice's window of x. The two warps that share it take the tokens in turn when they fill it.
 struct Window {
   Vector* rows;
   int stride;  // in chunks; odd, so that the rows of a matrix fall into different banks
-  int tokens, lane;
+  int tokens, team, lane;
 
-  // Loads `chunks` chunks of each token, from input `first` on.
-  DEVICE void load(const Params& p, int first, int chunks) const {
-    if constexpr (NIBBLE_ARCH >= 90) {
-      for (int c = lane; c < chunks; c += kWarp) {
-        const int input = first + c * kChunk;
+  DEVICE Window buffer(int index) const { return {rows + index * tokens * stride, stride, tokens, team, lane}; }
+  DEVICE int token_at(int i) const { return team + i * kTeams; }
+
+  DEVICE void request(const Params& p, Range units) const {
+    for (int c = lane; c < units.size() * kUnitChunks; c += kWarp) {
+      const int input = units.begin * kUnitInputs + c * kChunk;
+      const T* from = p.x + (input < p.k ? input : 0);
 #pragma unroll
-        for (int token = 0; token < kTokens; ++token)
-          if (token < tokens)
-            copy_async(rows + token * stride + c, p.x + token * p.x_stride + (input < p.k ? input : 0), input < p.k);
-      }
-      commit_copies();
-      await_copies<0>();
-    } else {  // a wait for asynchronous copies would drain the ring too
-      constexpr int kAtOnce = kTokens == 1 ? 4 : kTokens <= 4 ? 2 : 1;
-      for (int c = lane; c < chunks; c += kAtOnce * kWarp) {
-        Vector held[kAtOnce][kTokens] = {};
-#pragma unroll
-        for (int i = 0; i < kAtOnce * kTokens; ++i) {
-          const int chunk = c + i / kTokens * kWarp, token = i % kTokens, input = first + chunk * kChunk;
-          if (chunk < chunks && token < tokens && input < p.k)
-            held[i / kTokens][token] = *reinterpret_cast<const Vector*>(p.x + token * p.x_stride + input);
-        }
-#pragma unroll
-        for (int i = 0; i < kAtOnce * kTokens; ++i) {
-          const int chunk = c + i / kTokens * kWarp, token = i % kTokens;
-          if (chunk < chunks && token < tokens) rows[token * stride + chunk] = held[i / kTokens][token];
-        }
-      }
+      for (int i = 0; i < kTeamTokens; ++i)
+        if (token_at(i) < tokens)
+          copy_async(rows + token_at(i) * stride + c, from + token_at(i) * p.x_stride, input < p.k);
     }
+    commit_copies();
   }
 
-  // Each lane works on the chunks that it loaded. The last token stands in for absent ones, to keep the code straight.
+  // Each lane works on the chunks that it requested. The block meets once inside.
   DEVICE void normalize(const Params& p, int chunks, const Vector (&gains)[kNormChunks], Squares* squares,
-                        int warp) const {
-    float values[kTokens] = {};
-    for (int c = lane; c < chunks; c += kWarp) {
+                        int slice) const {
+    float values[kTeamTokens] = {};
+    if (team < tokens) {
+      for (int c = lane; c < chunks; c += kWarp) {
 #pragma unroll
-      for (int token = 0; token < kTokens; ++token)
-        values[token] = Chunk::of<T>(rows[smaller(token, tokens - 1) * stride + c]).add_squares(values[token]);
+        for (int i = 0; i < kTeamTokens; ++i) values[i] = chunk_of(i, c).add_squares(values[i]);
+      }
+#pragma unroll
+      for (float& value : values) value = warp_sum(value);
+#pragma unroll
+      for (int i = 0; i < kTeamTokens; ++i)
+        if (lane == 0) squares[token_at(i)].of_slice[slice] = values[i];
     }
-#pragma unroll
-    for (int token = 0; token < kTokens; ++token) values[token] = warp_sum(values[token]);
-#pragma unroll
-    for (int token = 0; token < kTokens; ++token)
-      if (lane == 0) squares[token].of_slice[warp] = values[token];
     sync_block();
+    if (team >= tokens) return;
 #pragma unroll
-    for (int token = 0; token < kTokens; ++token) values[token] = squares[token].factor(p.inverse_k, p.epsilon);
+    for (int i = 0; i < kTeamTokens; ++i) values[i] = squares[token_at(i)].factor(p.inverse_k, p.epsilon);
 #pragma unroll
-    for (int i = 0; i < kNormChunks; ++i) {
-      const int c = lane + i * kWarp;
+    for (int j = 0; j < kNormChunks; ++j) {
+      const int c = lane + j * kWarp;
       if (c >= chunks) break;
-      const Chunk gain = Chunk::of<T>(gains[i]);
-      Vector held[kTokens];
 #pragma unroll
-      for (int token = 0; token < kTokens; ++token) held[token] = rows[smaller(token, tokens - 1) * stride + c];
-#pragma unroll
-      for (int token = 0; token < kTokens; ++token)
-        if (token < tokens)
-          rows[token * stride + c] = Chunk::of<T>(held[token]).normalized(values[token], gain).template packed<T>();
+      for (int i = 0; i < kTeamTokens; ++i) {
+        const Vector normalized = chunk_of(i, c).normalized(values[i], Chunk::of<T>(gains[j])).packed<T>();
+        if (token_at(i) < tokens) rows[token_at(i) * stride + c] = normalized;
+      }
     }
   }
 
-  // Adds the product of one unit of weights with unit `unit` of the window.
-  DEVICE void multiply(float (&sums)[kTokenGroups][4], const LaneWeights& weights, int unit) const {
-    u32 b[kUnitSteps / 2][kTokenGroups][4];
-#pragma unroll
-    for (int group = 0; group < kTokenGroups; ++group) {
-      const Vector* row = rows + smaller(group * 8 + lane % 8, tokens - 1) * stride + unit * kUnitChunks + lane / 8;
-#pragma unroll
-      for (int i = 0; i < kUnitSteps / 2; ++i) load_matrices(b[i][group], row + 4 * i);
-    }
-#pragma unroll
-    for (int step = 0; step < kUnitSteps; ++step) {
-      u32 a[4];
-      weights.expand(a, step);
-#pragma unroll
-      for (int group = 0; group < kTokenGroups; ++group)
-        mma<T>(sums[group], a, b[step / 2][group][step % 2 * 2], b[step / 2][group][step % 2 * 2 + 1]);
-    }
+  // Where this lane points for the matrices of the window's first unit.
+  DEVICE const Vector* fragments() const { return rows + smaller(lane % 8, tokens - 1) * stride + lane / 8; }
+
+ private:
+  // The team's first token stands in for absent ones, to keep the code straight.
+  DEVICE Chunk chunk_of(int i, int c) const {
+    return Chunk::of<T>(rows[(token_at(i) < tokens ? token_at(i) : team) * stride + c]);
   }
 };
 
-// Calls `visit(in_shared_memory, even_row, odd_row)` for each of a lane's sums that belongs to a token.
-template <class Visit>
-DEVICE void each_sum(Float2* parked, float (&sums)[kTokenGroups][4], int tokens, int lane, Visit visit) {
+// Adds the product of the ring's next stage, of kCount units, with x.
+template <int kCount>
+DEVICE void multiply(float (&sums)[4], WeightRing& ring, const Vector* fragments) {
+  LaneWeights stage[kCount];
+  ring.take(stage);
 #pragma unroll
-  for (int i = 0; i < smaller(kTokens, 2 * kTokenGroups); ++i) {
-    const int token = i / 2 * 8 + lane % 4 * 2 + i % 2;
-    if (token < tokens) visit(parked[token * 8 + lane / 4], sums[i / 2][i % 2], sums[i / 2][i % 2 + 2]);
+  for (int step = 0; step < kCount * kUnitSteps; step += 2) {
+    u32 a[2][4], b[4];
+    load_matrices(b, fragments + 2 * step);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) stage[step / kUnitSteps].expand(a[i], step % kUnitSteps + i);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) mma<T>(sums, a[i], b[2 * i], b[2 * i + 1]);
   }
 }
 
-// One pair of outputs of a batch of tiles.
-struct Item {
-  int tile, token, g;
+// Continues one slice of one tile by `units` units. Between windows its sums wait in `parked`, [token][8].
+DEVICE void sum_tile(Float2* parked, bool fresh, int units, WeightRing& ring, const Window& x) {
+  const int token = x.lane % 4 * 2;
+  parked += token * 8 + x.lane / 4;
+  float sums[4] = {};
+#pragma unroll
+  for (int i = 0; i < smaller(kTokens, 2); ++i)
+    if (!fresh && token + i < x.tokens) sums[i] = parked[8 * i].x, sums[i + 2] = parked[8 * i].y;
+  const Vector* fragments = x.fragments();
+#pragma unroll 1
+  for (; units >= kStageUnits; units -= kStageUnits, fragments += kStageUnits * kUnitChunks)
+    multiply<kStageUnits>(sums, ring, fragments);
+  if (kStageUnits > 1 && units > 0) multiply<1>(sums, ring, fragments);
+#pragma unroll
+  for (int i = 0; i < smaller(kTokens, 2); ++i)
+    if (token + i < x.tokens) parked[8 * i] = {sums[i], sums[i + 2]};
+}
 
-  DEVICE explicit Item(int index) : tile(index / (8 * kTokens)), token(index / 8 % kTokens), g(index % 8) {}
+// The pair of outputs of a batch of tiles that falls to this thread.
+struct Item {
+  int tile = threadIdx.x / (8 * kTokens), token = threadIdx.x / 8 % kTokens, g = threadIdx.x % 8;
+
   DEVICE int pair(Range batch) const { return (batch.begin + tile) * 8 + g; }
   DEVICE bool exists(const Output& out, Range batch) const {
     return tile < batch.size() && out.holds(token, pair(batch));
   }
-};
+  DEVICE Addends addends(const Output& out, Range batch) const {
+    return exists(out, batch) ? out.addends(token, pair(batch)) : Addends{};
+  }
 
-// Adds the slices of a batch of tiles and writes the outputs. `first` holds the addends of this thread's first item.
-DEVICE void write_batch(const Output& out, const Float2* parked, Range batch, Addends first) {
-  sync_block();
-  for (int index = threadIdx.x; index < batch.size() * 8 * kTokens; index += kThreads) {
-    const Item item(index);
-    if (!item.exists(out, batch)) continue;
-    const Addends addends = index < kThreads ? first : out.addends(item.token, item.pair(batch));
+  // Adds the slices and writes the outputs.
+  DEVICE void write(const Output& out, Range batch, const Float2* parked, int tokens, Addends addends) const {
+    if (!exists(out, batch)) return;
     Float2 total = {0, 0};
 #pragma unroll
     for (int slice = 0; slice < kMostSlices; ++slice) {
-      const Float2 part = parked[((item.tile * kMostSlices + slice) * out.tokens + item.token) * 8 + item.g];
+      const Float2 part = parked[((tile * kMostSlices + slice) * tokens + token) * 8 + g];
       total = {total.x + part.x, total.y + part.y};
     }
-    out.store(item.token, item.pair(batch), out.finish(total, addends));
+    out.store(token, pair(batch), out.finish(total, addends));
   }
-}
+};
 
 NIBBLE_KERNEL(kThreads, 2) {
   const int warp = shuffle(int(threadIdx.x) / kWarp, 0), lane = threadIdx.x % kWarp;
-  const int tokens = kTokens == 1 ? 1 : p.out.tokens, units = ceil_div(p.k, kUnitInputs);
-  const Range tiles = share(p.tiles, gridDim.x, blockIdx.x), slice = finest_slice(units, warp);
+  const int team = warp / kMostSlices, slice_index = warp % kMostSlices;
+  const int tokens = kTokens == 1 ? 1 : p.out.tokens, units = ceil_div(p.k, kUnitInputs), window = p.blocking.window;
+  const Range tiles = p.matrix.run(), slice = finest_slice(units, slice_index);
+  const auto window_at = [&](int first) {
+    return Range{slice.begin + first, smaller(slice.begin + first + window, slice.end)};
+  };
   Fixed& fixed = *reinterpret_cast<Fixed*>(shared_memory());
   Vector* x_rows = reinterpret_cast<Vector*>(&fixed + 1);
-  const Window x = {x_rows + warp * p.window * kUnitChunks, kMostSlices * p.window * kUnitChunks + 1, tokens, lane};
-  Float2* parked = reinterpret_cast<Float2*>(x_rows + tokens * x.stride);
+  const Window x = {x_rows + slice_index * window * kUnitChunks, kMostSlices * window * kUnitChunks + 1, tokens, team,
+                    lane};
+  Float2* parked = reinterpret_cast<Float2*>(x_rows + (kWindows ? 2 : 1) * tokens * x.stride);
 
-  WeightRing ring(fixed.rings[warp], fixed.barriers[warp], p.weights, units, Walk(tiles, slice, p.window), lane);
+  // Before sm_90 nothing overlaps, and x goes first so that the wait for it does not take in the weights.
+  constexpr bool kOverlaps = NIBBLE_ARCH >= 90;
+  if (!kOverlaps && tiles.size()) x.request(p, window_at(0));
+  WeightRing ring(fixed.rings[warp], fixed.barriers[warp], Walk(p.matrix, p.blocking, slice, team), lane);
   release_next();
   Vector gains[kNormChunks] = {};
-  if constexpr (kNorm) {
 #pragma unroll
-    for (int i = 0; i < kNormChunks; ++i) {
-      const int input = slice.begin * kUnitInputs + (lane + i * kWarp) * kChunk;
-      if (input < smaller(slice.end * kUnitInputs, p.k)) gains[i] = *reinterpret_cast<const Vector*>(p.gain + input);
-    }
+  for (int i = 0; i < kNormChunks; ++i) {
+    const int input = slice.begin * kUnitInputs + (lane + i * kWarp) * kChunk;
+    if (kNorm && team < tokens && input < smaller(slice.end * kUnitInputs, p.k))
+      gains[i] = *reinterpret_cast<const Vector*>(p.gain + input);
   }
   await_previous();
 
-  const auto first_addends = [&](Range batch) {
-    const Item item(threadIdx.x);
-    return item.exists(p.out, batch) ? p.out.addends(item.token, item.pair(batch)) : Addends{};
-  };
-  Range batch = {tiles.begin, smaller(tiles.begin + p.batch, tiles.end)};
-  Addends addends = first_addends(batch);
+  Range batch = {tiles.begin, smaller(tiles.begin + p.blocking.batch, tiles.end)};
+  Addends addends;
   if (tiles.size()) {
-    const int chunks = smaller(p.window, slice.size()) * kUnitChunks;
-    x.load(p, slice.begin * kUnitInputs, chunks);
-    if constexpr (kNorm) x.normalize(p, chunks, gains, fixed.squares, warp);
-    sync_warp();
+    if (kOverlaps) x.request(p, window_at(0));
+    addends = Item().addends(p.out, batch);
+    await_copies<!kOverlaps && kPrefetch ? kDepth : 0>();
+    if constexpr (kNorm) x.normalize(p, slice.size() * kUnitChunks, gains, fixed.squares, slice_index);
   }
 
   bool looked_ahead = !kPrefetch;
   const auto look_ahead = [&] {
     if (looked_ahead || !ring.all_requested()) return;
-    p.upcoming.prefetch(warp, lane);
+    p.upcoming.prefetch(p.upcoming_bytes, warp, lane);
     looked_ahead = true;
   };
   look_ahead();
 
-  while (batch.size()) {
-    int begin = slice.begin;
+  const int longest = ceil_div(units, kMostSlices);
+  for (int buffer = 0; batch.size();) {
+    int first = 0;
     do {
-      const int count = smaller(p.window, slice.end - begin);
-      if (begin != slice.begin) {
-        sync_warp();
-        x.load(p, begin * kUnitInputs, count * kUnitChunks);
-        sync_warp();
-      }
-      for (int tile = 0; tile < batch.size(); ++tile) {
-        Float2* mine = parked + (tile * kMostSlices + warp) * tokens * 8;
-        float sums[kTokenGroups][4] = {};
-        if (begin != slice.begin)
-          each_sum(mine, sums, tokens, lane, [](Float2& at, float& even, float& odd) { even = at.x, odd = at.y; });
-#pragma unroll 1
-        for (int unit = 0; unit < count; unit += kStageUnits) {
-          LaneWeights stage[kStageUnits];
-          ring.take(stage, count - unit);
-#pragma unroll
-          for (int u = 0; u < kStageUnits; ++u)
-            if (u == 0 || unit + u < count) x.multiply(sums, stage[u], unit + u);
-          look_ahead();
-        }
-        each_sum(mine, sums, tokens, lane, [](Float2& at, float& even, float& odd) { at = {even, odd}; });
-      }
-      begin += p.window;
-    } while (begin < slice.end);
-
-    write_batch(p.out, parked, batch, addends);
-    batch = {batch.end, smaller(batch.end + p.batch, tiles.end)};
-    if (batch.size()) {
-      addends = first_addends(batch);
       sync_block();
-    }
+      const int next = first + window < longest ? first + window : 0;
+      if (kWindows && (next || batch.end < tiles.end)) x.buffer(buffer ^ 1).request(p, window_at(next));
+#pragma unroll 1
+      for (int tile = team; tile < batch.size(); tile += kTeams) {
+        Float2* mine = parked + (tile * kMostSlices + slice_index) * tokens * 8;
+        sum_tile(mine, first == 0, window_at(first).size(), ring, x.buffer(buffer));
+        look_ahead();
+      }
+      if constexpr (kWindows) await_copies<0>(), buffer ^= 1, first = next;
+    } while (first);
+
+    sync_block();
+    Item().write(p.out, batch, parked, tokens, addends);
+    batch = {batch.end, smaller(batch.end + p.blocking.batch, tiles.end)};
+    addends = Item().addends(p.out, batch);
   }
 }

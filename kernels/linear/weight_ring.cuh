@@ -11,62 +11,88 @@
 constexpr bool kPrefetch = PREFETCH;
 constexpr int kDepth = DEPTH, kStageUnits = STAGE_UNITS, kStageBytes = kStageUnits * kUnitBytes;
 
-// Walks one slice of a run of tiles: window by window, within a window tile by tile, within a tile stage by stage.
-struct Walk {
-  Range tiles, slice;
-  int window;
-  int window_begin, tile, unit;
+// A team has a warp for each slice. The teams take the tiles of a block in turn.
+constexpr int kTeams = 2, kWarps = kTeams * kMostSlices;
 
-  DEVICE Walk(Range tiles, Range slice, int window)
-      : tiles(tiles),
-        slice(slice),
-        window(window),
-        window_begin(tiles.size() ? slice.begin : slice.end),
-        tile(tiles.begin),
-        unit(slice.begin) {}
-
-  DEVICE bool done() const { return window_begin >= slice.end; }
-  DEVICE int window_end() const { return smaller(window_begin + window, slice.end); }
-  DEVICE int stage_units() const { return smaller(kStageUnits, window_end() - unit); }
-
-  DEVICE void advance() {
-    unit += kStageUnits;
-    if (unit < window_end()) return;
-    if (++tile == tiles.end) tile = tiles.begin, window_begin += window;
-    unit = window_begin;
-  }
-};
-
-// The weights that a later launch starts with. Once a warp has requested the last of its own, it asks for its part of
-// these in L2, so that memory keeps streaming while this launch drains and the next one starts.
-struct Upcoming {
+// A packed matrix, dealt to the blocks in runs of tiles.
+struct Matrix {
   const u8* weights;
-  int tiles, tile_bytes;
-  int skip, bytes;  // of each block's run of tiles
+  u32 tile_bytes;
+  int block_tiles, longer_runs;  // the first `longer_runs` blocks have one tile more
+  int unused;
 
-  DEVICE void prefetch(int warp, int lane) const {
-    const Range run = share(tiles, gridDim.x, blockIdx.x);
-    const int wanted = int(smaller<i64>(i64(run.size()) * tile_bytes - skip, bytes));
-    if (wanted <= 0) return;
-    const Range lines = share(wanted / 128, kMostSlices, warp);
-    const u8* from = weights + i64(run.begin) * tile_bytes + skip + lines.begin * 128;
-#if NIBBLE_ARCH >= 90 && !LINE_PREFETCH
-    if (lane == 0 && lines.size()) prefetch_bulk(from, lines.size() * 128);
+  DEVICE Range run() const {
+    const int block = blockIdx.x, begin = block * block_tiles + smaller(block, longer_runs);
+    return {begin, begin + block_tiles + (block < longer_runs)};
+  }
+  DEVICE const u8* tile(int index) const { return weights + u64(u32(index)) * tile_bytes; }
+
+  // Asks for the first `bytes` of this block's run to be brought into L2. Every warp takes its part.
+  DEVICE void prefetch(int bytes, int warp, int lane) const {
+    const Range tiles = run(), lines = share(smaller<i64>(i64(tiles.size()) * tile_bytes, bytes) / 128, kWarps, warp);
+    const u8* from = tile(tiles.begin) + lines.begin * 128;
+#if NIBBLE_ARCH >= 90
+    if (lines.size() && elect_one()) prefetch_bulk(from, lines.size() * 128);
 #else
     for (int line = lane; line < lines.size(); line += kWarp) prefetch_line(from + line * 128);
 #endif
   }
 };
 
+// A block works on `batch` tiles at a time, an even number, and holds `window` units of each slice of x at a time.
+struct Blocking {
+  int batch, window;
+};
+
+// One warp's way through the weights: by batch, then by window, then by tile, then by stage.
+class Walk {
+ public:
+  const u8* from;
+
+  DEVICE Walk(const Matrix& matrix, const Blocking& blocking, Range slice, int team)
+      : matrix_(matrix), blocking_(blocking), slice_(slice), end_(matrix.run().end) {
+    first_ = tile_ = slice.size() ? matrix.run().begin + team : end_;
+    batch_end_ = smaller(first_ + blocking.batch, end_);
+    window_ = slice.begin;
+    open_tile();
+  }
+
+  DEVICE bool done() const { return tile_ >= end_; }
+  DEVICE int stage_bytes() const { return smaller(kStageBytes, bytes_left_); }
+
+  DEVICE void advance() {
+    from += kStageBytes, bytes_left_ -= kStageBytes;
+    if (bytes_left_ > 0) return;
+    if ((tile_ += kTeams) >= batch_end_) {
+      if ((window_ += blocking_.window) >= slice_.end) {
+        window_ = slice_.begin, first_ += blocking_.batch;
+        batch_end_ = smaller(first_ + blocking_.batch, end_);
+      }
+      tile_ = first_;
+    }
+    open_tile();
+  }
+
+ private:
+  DEVICE void open_tile() {
+    from = matrix_.tile(tile_) + u32(window_ * kUnitBytes);
+    bytes_left_ = smaller(blocking_.window, slice_.end - window_) * kUnitBytes;
+  }
+
+  const Matrix& matrix_;
+  const Blocking& blocking_;
+  Range slice_;
+  int end_, first_, batch_end_, window_, tile_, bytes_left_;
+};
+
 class WeightRing {
  public:
   static constexpr int kBytes = kDepth * kStageBytes;
 
-  DEVICE WeightRing(u8* slots, Barrier* barriers, const u8* weights, int units, Walk walk, int lane)
-      : slots_(slots), barriers_(barriers), weights_(weights), units_(units), walk_(walk), lane_(lane) {
-    policy_ = streaming_policy();
+  DEVICE WeightRing(u8* slots, Barrier* barriers, Walk walk, int lane)
+      : slots_(slots), barriers_(barriers), walk_(walk), lane_(lane) {
 #if NIBBLE_ARCH >= 90
-    if (lane == 0) {
+    if (elect_one()) {
       for (int slot = 0; slot < kDepth; ++slot) barrier_init(barriers + slot, 1);
       fence_async();
     }
@@ -80,38 +106,38 @@ class WeightRing {
 
   DEVICE bool all_requested() const { return walk_.done(); }
 
-  // Moves the next stage, of `count` units, into registers and frees its slot.
-  DEVICE void take(LaneWeights (&stage)[kStageUnits], int count) {
-    if constexpr (!kPrefetch) request(slot_);
+  // Moves the next stage, of kCount units, into registers and frees its slot.
+  template <int kCount>
+  DEVICE void take(LaneWeights (&stage)[kCount]) {
+    const int slot = taken_ % kDepth;
+    if constexpr (!kPrefetch) request(slot);
 #if NIBBLE_ARCH >= 90
-    barrier_await(barriers_ + slot_, parity_);
+    barrier_await(barriers_ + slot, taken_ / kDepth % 2);
 #else
     await_copies<kDepth - 1>();
     sync_warp();
 #endif
 #pragma unroll
-    for (int u = 0; u < kStageUnits; ++u)
-      if (u == 0 || u < count) stage[u].load(slots_ + slot_ * kStageBytes + u * kUnitBytes, lane_);
+    for (int u = 0; u < kCount; ++u) stage[u].load(slots_ + slot * kStageBytes + u * kUnitBytes, lane_);
     sync_warp();
-    if constexpr (kPrefetch) request(slot_);
-    if (++slot_ == kDepth) slot_ = 0, parity_ ^= 1;
+    if constexpr (kPrefetch) request(slot);
+    ++taken_;
   }
 
  private:
   DEVICE void request(int slot) {
     if (!walk_.done()) {
-      const u8* from = weights_ + (i64(walk_.tile) * units_ + walk_.unit) * kUnitBytes;
       u8* to = slots_ + slot * kStageBytes;
-      const int bytes = walk_.stage_units() * kUnitBytes;
+      const int bytes = walk_.stage_bytes();
 #if NIBBLE_ARCH >= 90
-      if (lane_ == 0) {
+      if (elect_one()) {
         barrier_arrive_expecting(barriers_ + slot, bytes);
-        copy_bulk(to, from, bytes, barriers_ + slot, policy_);
+        copy_bulk(to, walk_.from, bytes, barriers_ + slot, streaming_policy());
       }
 #else
 #pragma unroll
       for (int at = 0; at < kStageBytes; at += kWarp * 16)
-        if (at + lane_ * 16 < bytes) copy_async_streaming(to + at + lane_ * 16, from + at + lane_ * 16, policy_);
+        if (at + lane_ * 16 < bytes) copy_async(to + at + lane_ * 16, walk_.from + at + lane_ * 16);
 #endif
       walk_.advance();
     }
@@ -122,11 +148,7 @@ class WeightRing {
 
   u8* slots_;
   Barrier* barriers_;
-  const u8* weights_;
-  int units_;
   Walk walk_;
   int lane_;
-  u64 policy_;
-  int slot_ = 0;
-  u32 parity_ = 0;
+  u32 taken_ = 0;
 };

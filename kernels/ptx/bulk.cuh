@@ -10,6 +10,13 @@ struct alignas(8) Barrier {
 
 #if NIBBLE_ARCH >= 90
 
+// True in one lane of the warp, all of whose lanes must ask. The compiler knows that it is one, unlike for `lane == 0`.
+DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{.reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one;}" : "=r"(elected));
+  return elected;
+}
+
 DEVICE void barrier_init(Barrier* barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
 }

@@ -10,15 +10,10 @@ DEVICE u64 streaming_policy() {
   return policy;
 }
 
-// Writes zeros and reads nothing unless `valid`.
+// Writes zeros and reads nothing unless `valid`. There is no form with a cache policy: CUDA 13.0's assembler can turn
+// that into an illegal instruction on sm_90.
 DEVICE void copy_async(void* to, const void* from, bool valid = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0)
-               : "memory");
-}
-
-DEVICE void copy_async_streaming(void* to, const void* from, u64 policy, bool valid = true) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(shared_address(to)), "l"(from),
-               "r"(valid ? 16 : 0), "l"(policy)
                : "memory");
 }
 

@@ -1,5 +1,5 @@
 // Conversions and arithmetic on single values and on pairs of 16-bit floats. All round to nearest even.
-// Kernels may also call fmaf, fmaxf, fminf, fabsf, sqrtf, expf, logf, powf, tanhf, erff, sinf and cosf.
+// Kernels may also call fmaf, fmaxf, fminf, fabsf, sqrtf, expf, logf, log1pf, powf, tanhf, erff, sinf and cosf.
 #pragma once
 
 DEVICE u32 bits_of(float x) { return __float_as_uint(x); }

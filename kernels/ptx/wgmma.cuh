@@ -22,18 +22,14 @@ struct Slot {
 
 DEVICE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-// Copies the tile that starts at the given coordinates, innermost first. `to` is aligned to 1024 bytes.
-DEVICE void copy_tile(void* to, const TensorMap& map, Barrier* barrier, int x, int y) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];"
-               :
-               : "r"(shared_address(to)), "l"(&map), "r"(shared_address(barrier)), "r"(x), "r"(y)
-               : "memory");
-}
-DEVICE void copy_tile(void* to, const TensorMap& map, Barrier* barrier, int x, int y, int z) {
+// Copies the tile that starts at the given coordinates, innermost first. `to` is aligned to 1024 bytes if the map
+// swizzles, and to 128 if not.
+DEVICE void copy_tile(void* to, const TensorMap& map, Barrier* barrier, u64 policy, int x, int y, int z) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], [%2];"
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%3, %4, %5}], [%2], %6;"
       :
-      : "r"(shared_address(to)), "l"(&map), "r"(shared_address(barrier)), "r"(x), "r"(y), "r"(z)
+      : "r"(shared_address(to)), "l"(&map), "r"(shared_address(barrier)), "r"(x), "r"(y), "r"(z), "l"(policy)
       : "memory");
 }
 

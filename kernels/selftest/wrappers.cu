@@ -81,8 +81,7 @@ DEVICE void increment(const Params& p) { p.out[blockIdx.x] = p.in[blockIdx.x] + 
 DEVICE void ring(const Params& p) {
   Vector* slots = reinterpret_cast<Vector*>(shared_memory()) + threadIdx.x;
   for (u32 tile = 0; tile < p.count + 3; ++tile) {
-    copy_async_streaming(slots + tile % 3 * 32, p.in + tile * 128 + threadIdx.x * 4, streaming_policy(),
-                         tile < p.count);
+    copy_async(slots + tile % 3 * 32, p.in + tile * 128 + threadIdx.x * 4, tile < p.count);
     commit_copies();
     await_copies<2>();
     if (tile >= 2) reinterpret_cast<Vector*>(p.out)[(tile - 2) * 32 + threadIdx.x] = slots[(tile - 2) % 3 * 32];

@@ -44,9 +44,11 @@ pub struct Launch {
     pub params: Vec<u8>,
 }
 
-/// A tiled view of 16-bit elements for Hopper's copy engine, with 128-byte swizzle. Reads outside it give zeros.
+/// A tiled view of memory for Hopper's copy engine. Reads outside it give zeros.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TensorMap {
+    /// If so, elements have 16 bits and land with the 128-byte swizzle of `wgmma`; if not, 64 bits, and land in order.
+    pub swizzled: bool,
     /// Extents in elements, innermost first; at most five.
     pub dims: Vec<u64>,
     /// Strides in bytes of every dimension but the first.

@@ -17,6 +17,8 @@ use crate::ValueId;
 pub struct Linear {
     pub k: usize,
     pub format: WeightFormat,
+    /// Whether the model's own nodes had N > 2 K. The order of summation may follow this, so fusion preserves it.
+    pub wide: bool,
     /// Either all parts have zero points or none has. Biases are independent.
     pub parts: Vec<LinearPart>,
     pub norm: Option<Norm>,

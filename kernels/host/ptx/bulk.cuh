@@ -9,6 +9,8 @@ struct alignas(8) Barrier {
 
 #if NIBBLE_ARCH >= 90
 
+DEVICE bool elect_one() { return threadIdx.x % 32 == 0; }
+
 DEVICE void barrier_init(Barrier* barrier, int arrivals) {
   host::runtime().barrier_init(host::thread(), barrier, arrivals);
 }

@@ -8,7 +8,6 @@ DEVICE u64 streaming_policy() { return 0; }
 DEVICE void copy_async(void* to, const void* from, bool valid = true) {
   host::runtime().copy_async(host::thread(), to, from, valid);
 }
-DEVICE void copy_async_streaming(void* to, const void* from, u64, bool valid = true) { copy_async(to, from, valid); }
 
 DEVICE void commit_copies() { host::runtime().commit_copies(host::thread()); }
 

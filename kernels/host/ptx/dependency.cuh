@@ -3,3 +3,5 @@
 
 DEVICE void release_next() {}
 DEVICE void await_previous() { host::thread()->block->awaited_previous = 1; }
+DEVICE u32 clock_now() { return 0; }
+DEVICE void hold_place(u32) {}

@@ -9,6 +9,7 @@ float fabsf(float) noexcept;
 float sqrtf(float) noexcept;
 float expf(float) noexcept;
 float logf(float) noexcept;
+float log1pf(float) noexcept;
 float powf(float, float) noexcept;
 float tanhf(float) noexcept;
 float erff(float) noexcept;

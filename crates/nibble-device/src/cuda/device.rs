@@ -119,11 +119,17 @@ impl Device for CudaDevice {
         );
         let (_bound, mut encoded, mut strides) = (self.gpu.context.bind()?, Encoded([0; 128]), [0; 5]);
         strides[..rank - 1].copy_from_slice(&map.strides);
+        use sys::{CUtensorMapDataType::*, CUtensorMapSwizzle::*};
+        let (element, swizzle) = if map.swizzled {
+            (CU_TENSOR_MAP_DATA_TYPE_UINT16, CU_TENSOR_MAP_SWIZZLE_128B)
+        } else {
+            (CU_TENSOR_MAP_DATA_TYPE_UINT64, CU_TENSOR_MAP_SWIZZLE_NONE)
+        };
         // SAFETY: the result has a tensor map's size and alignment, and each array is long enough for the rank.
         unsafe {
             call!(cuTensorMapEncodeTiled(
                 (&raw mut encoded).cast(),
-                sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                element,
                 rank as u32,
                 base as *mut _,
                 map.dims.as_ptr(),
@@ -131,7 +137,7 @@ impl Device for CudaDevice {
                 map.tile.as_ptr(),
                 [1; 5].as_ptr(),
                 sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
-                sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+                swizzle,
                 sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                 sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             ))

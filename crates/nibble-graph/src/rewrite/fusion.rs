@@ -20,7 +20,8 @@ pub(super) fn bias<'a>(site: &mut Site<'_, 'a>) -> Option<Vec<Node<'a>>> {
 /// Whether the parts of two plain `Linear` nodes can be parts of one.
 pub(super) fn are_siblings(first: &Node<'_>, second: &Node<'_>) -> bool {
     let kind = |node: &Node<'_>| {
-        plain_linear(node).map(|linear| (node.input(0), linear.k, linear.format, linear.parts[0].zero_points.is_some()))
+        let linear = plain_linear(node)?;
+        Some((node.input(0), linear.k, linear.format, linear.wide, linear.parts[0].zero_points.is_some()))
     };
     kind(first).is_some() && kind(first) == kind(second)
 }

@@ -6,7 +6,7 @@ use crate::{DataType, Linear, LinearPart, MICROSOFT_DOMAIN, Node, ValueId, Weigh
 
 impl Linear {
     pub(super) fn of_one_part(k: usize, format: WeightFormat, part: LinearPart) -> Self {
-        Self { k, format, parts: vec![part], norm: None, gate: None }
+        Self { k, format, wide: part.n > 2 * k, parts: vec![part], norm: None, gate: None }
     }
 
     pub(super) fn dense(weight: ValueId, k: usize, n: usize, transposed: bool) -> Self {

@@ -45,8 +45,8 @@ pub(super) fn plan(planner: &mut Planner<'_>, problem: &Problem, prepared: Optio
     let partial_bytes = units(problem) * most_chunks * columns * (problem.head_size * 4 + 16);
     let partials = if most_chunks > 1 { planner.scratch(DataType::U8, &[partial_bytes]).place } else { None };
 
-    let tile = keys * problem.row_bytes();
-    let fixed = (columns + 2) * problem.row_bytes() + columns * (keys + 8) * 2 + columns * keys / 4 + 16;
+    let (tile, row) = (problem.tile_bytes(), problem.head_size.next_multiple_of(16) * 2 + 16);
+    let fixed = (columns + 3) * row + columns * (keys + 8) * 2 + columns * keys / 4 + 48;
     let stages = (target.half_shared().saturating_sub(fixed) / tile).clamp(2, MOST_STAGES);
     let kernel = problem.kernel("attention/decode.cu", "attention_decode");
     let kernel = problem
@@ -54,6 +54,7 @@ pub(super) fn plan(planner: &mut Planner<'_>, problem: &Problem, prepared: Optio
         .with("COLUMNS", columns)
         .with("STAGES", stages)
         .with("FUSED", u8::from(prepared.is_none()))
+        .with("LINGER", knob("LINGER", 10000))
         .with("LOOK_AHEAD", knob("LOOK", 3))
         .with("SHARED_BYTES", stages * tile + fixed);
     let mut call = Call::new(kernel, [target.multiprocessors, 1, 1], 256)

@@ -23,9 +23,8 @@ pub(super) fn plan(planner: &mut Planner<'_>, problem: &Problem, queries: Place)
         .with_softmax(problem.kernel("attention/prefill.cu", "attention_prefill"))
         .with("WARPS", warps)
         .with("CHUNK_TILES", if target.batch_invariant { CHUNK_TILES } else { 0 });
-    let call = Call::new(kernel, [heads, runs, 1], 32 * warps)
-        .shared(2 * problem.tile_keys() * problem.row_bytes())
-        .traffic(problem.traffic());
+    let call =
+        Call::new(kernel, [heads, runs, 1], 32 * warps).shared(2 * problem.tile_bytes()).traffic(problem.traffic());
     planner.launch(problem.append_scoring(problem.append(call)).reads(queries).writes_vectors(problem.y));
     Ok(())
 }
@@ -37,6 +36,7 @@ fn plan_hopper(planner: &mut Planner<'_>, problem: &Problem, queries: Place, hea
     let kernel = problem.with_softmax(kernel).with("STAGES", STAGES).with("PING_PONG", knob("PING_PONG", 1));
     let (head_size, rows) = (problem.head_size as u64, problem.cache_rows as u64);
     let map = TensorMap {
+        swizzled: true,
         dims: vec![head_size, rows, (problem.batch * problem.settings.kv_heads) as u64],
         strides: vec![head_size * 2, rows * head_size * 2],
         tile: vec![64, problem.tile_keys() as u32, 1],

@@ -141,9 +141,9 @@ impl Problem {
         (16384 / self.head_size.next_power_of_two()).min(128)
     }
 
-    /// A row of `kernels/attention/tile.cuh`.
-    pub fn row_bytes(&self) -> usize {
-        self.head_size.next_multiple_of(16) * 2 + 16
+    /// A `Tile` of `kernels/attention/tile.cuh`.
+    pub fn tile_bytes(&self) -> usize {
+        self.tile_keys() * self.head_size * 2 + 8 * 16
     }
 
     pub fn kernel(&self, source: &'static str, name: &str) -> KernelSpec {

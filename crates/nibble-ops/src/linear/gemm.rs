@@ -14,12 +14,14 @@ const MOST_PARTIAL_BYTES: usize = 32 << 20;
 /// Leaves room for a small kernel's block on the same multiprocessor.
 const SPARE_SHARED: usize = 4096;
 
-/// The number of slices that K is cut into, and with it the bits. It does not depend on N, so fusing projections
-/// changes nothing. With many tokens there is enough work without splitting K, and accumulators are scarce.
-fn slices(target: &Target, weights: &Packed, tokens: usize) -> usize {
+/// The number of slices that K is cut into, and with it the bits. Fusing projections changes none of the arguments.
+/// With many tokens, or a wide matrix, there is enough work without splitting K, and accumulators are scarce.
+pub(super) fn slices(target: &Target, weights: &Packed, tokens: usize, wide: bool) -> usize {
     let most = match tokens {
         _ if target.batch_invariant => MOST_SLICES,
-        ..=64 => MOST_SLICES,
+        ..=8 => MOST_SLICES,
+        _ if wide => 1,
+        9..=64 => knob("SLICES", 4),
         65..=128 => 4,
         129..=256 => 2,
         _ => 1,
@@ -40,8 +42,7 @@ pub(super) struct Gemm {
 
 impl Gemm {
     /// The shape with the least estimated time.
-    pub fn choose(target: &Target, weights: &Packed, tokens: usize) -> Result<Self> {
-        let slices = slices(target, weights, tokens);
+    pub fn choose(target: &Target, weights: &Packed, tokens: usize, slices: usize) -> Result<Self> {
         let shapes: &[_] = if target.warpgroup_mma { &[(8, 1), (12, 1), (8, 2)] } else { &[(8, 1), (8, 2)] };
         let widest = tokens.next_power_of_two().clamp(16, knob("WIDEST", 128));
         let mut candidates = Vec::new();
@@ -112,6 +113,18 @@ impl Gemm {
         blocks.max(memory) + blocks.min(memory) / 4 + if self.splits > 1 { reduce } else { 0 }
     }
 
+    /// One copy brings one unit of each of a block's tiles. A row of a copy is 2 KiB at most, so a larger unit is two.
+    fn weight_map(self, weights: &Packed) -> TensorMap {
+        let rows = weights.layout.unit_bytes().div_ceil(2048);
+        let row_bytes = weights.layout.unit_bytes() / rows;
+        TensorMap {
+            swizzled: false,
+            dims: [row_bytes / 8, rows * weights.units(), weights.tiles()].map(|size| size as u64).to_vec(),
+            strides: vec![row_bytes as u64, weights.tile_bytes() as u64],
+            tile: [row_bytes / 8, rows, self.tiles()].map(|size| size as u32).to_vec(),
+        }
+    }
+
     pub fn plan(self, planner: &mut Planner<'_>, product: &Product) {
         let (target, weights, tokens) = (planner.target, &product.weights, product.tokens);
         let (stages, pieces) = (self.stages(target, weights), self.pieces(weights, tokens));
@@ -144,14 +157,16 @@ impl Gemm {
                 .with("REGISTERS", registers)
                 .with("BATCH_STEPS", knob("BATCH_STEPS", 4) / self.warp_tiles);
             let map = TensorMap {
-                dims: vec![weights.k as u64, tokens as u64],
-                strides: vec![product.x_stride as u64 * 2],
-                tile: vec![64, self.tokens as u32],
+                swizzled: true,
+                dims: vec![weights.k as u64, tokens as u64, 1],
+                strides: vec![product.x_stride as u64 * 2, (tokens * product.x_stride) as u64 * 2],
+                tile: vec![64, self.tokens as u32, 1],
             };
             let call = Call::new(kernel, [pieces.min(target.multiprocessors), 1, 1], self.warps * 32 + feeder);
             // More than half of the shared memory, so that no multiprocessor gets two blocks while another has none.
             let shared = (ring + stages * 16).max(target.shared_per_multiprocessor / 2);
-            append_work(call.shared(shared).arg(Arg::TensorMap { place: product.x, map }))
+            let call = call.shared(shared).arg(Arg::TensorMap { place: product.x, map });
+            append_work(call.arg(Arg::TensorMap { place: weights.place(), map: self.weight_map(weights) }))
         } else {
             let call = Call::new(kernel("linear/gemm.cu", "gemm"), [pieces, 1, 1], self.warps * 32).shared(ring);
             append_work(call.reads_vectors(product.x).long(product.x_stride)).int(weights.k)

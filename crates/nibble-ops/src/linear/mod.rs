@@ -118,8 +118,8 @@ impl LinearOp {
         if tokens == 0 {
             return Ok(());
         }
-        let gemv = Gemv::choose(target, &weights, tokens, loaded.gain.is_some());
-        let fused_gain = loaded.gain.filter(|_| gemv.is_some_and(|gemv| gemv.can_normalize));
+        let gemv = Gemv::choose(target, &weights, tokens);
+        let fused_gain = loaded.gain.filter(|_| gemv.is_some_and(|gemv| gemv.can_normalize(&weights)));
         let (x, x_stride) = match loaded.gain {
             Some(gain) if fused_gain.is_none() => {
                 let stride = weights.k.next_multiple_of(8);
@@ -147,7 +147,10 @@ impl LinearOp {
                 let upcoming = loaded.sequence.get().and_then(|all| all.get(loaded.position + distance));
                 planner.launch(gemv.call(target, &product, fused_gain, upcoming));
             }
-            None => Gemm::choose(target, &weights, tokens)?.plan(planner, &product),
+            None => {
+                let slices = gemm::slices(target, &weights, tokens, self.linear.wide);
+                Gemm::choose(target, &weights, tokens, slices)?.plan(planner, &product);
+            }
         }
         Ok(())
     }
