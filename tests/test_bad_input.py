@@ -142,8 +142,8 @@ def test_length_shorter_than_the_step(nibble):
         nibble.open(case.model()).run(case.feeds | {"seqlens_k": np.array([2], np.int32)})
 
 
-@pytest.mark.parametrize("total", [0, -3])
-def test_total_length_that_is_not_positive(nibble, total):
+@pytest.mark.parametrize("total", [0, -3, 2**24 + 1])
+def test_total_length_outside_its_limits(nibble, total):
     case = ATTENTION.step([20], 1)
     with refused(str(total)):
         nibble.open(case.model()).run(case.feeds | {"total": np.array(total, np.int32)})

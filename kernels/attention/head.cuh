@@ -35,16 +35,6 @@ struct HeadVector {
   }
 };
 
-struct HeadConstants {
-  const T* cos;  // both [positions, ROTARY / 2]
-  const T* sin;
-  const i64* positions;  // [batch, tokens], or null to count from the span's start
-  const T* q_gain;
-  const T* k_gain;
-  float epsilon;
-  int unused;
-};
-
 // What one token's heads need.
 struct HeadTransform {
   HeadVector q_gain, k_gain;

@@ -2,7 +2,7 @@
 // and V. The norm and the rotation each round to T. After a fault it writes nothing.
 //
 // Parameters: those of head.cuh; APPEND, or 0 to prepare only the queries.
-#include "attention/head.cuh"
+#include "attention/problem.cuh"
 
 struct Params {
   Problem problem;
@@ -12,6 +12,7 @@ struct Params {
 };
 
 constexpr int kWarps = 4, kThreads = kWarps * kWarp, kHalf = ROTARY / 2;
+constexpr bool kQkNorm = QK_NORM, kInterleaved = INTERLEAVED;
 
 DEVICE float inverse_rms(const T* x, float epsilon, int lane) {
   float sum = 0;

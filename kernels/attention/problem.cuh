@@ -29,3 +29,14 @@ struct Projections {
   const T* v;
   i64 q_stride, k_stride, v_stride;
 };
+
+// What the norms and the rotation of a head need.
+struct HeadConstants {
+  const T* cos;  // both [positions, ROTARY / 2]
+  const T* sin;
+  const i64* positions;  // [batch, tokens], or null to count from the span's start
+  const T* q_gain;
+  const T* k_gain;
+  float epsilon;
+  int unused;
+};

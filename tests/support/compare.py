@@ -17,7 +17,8 @@ def errors(got: Array, want: Array, floor: float = 0) -> Array:
 
     A NaN in `want` marks an element that is undefined, and gives 0. Any other that is not finite in `got` gives inf.
     """
-    got, want = np.atleast_1d(got.astype(np.float64), want.astype(np.float64))
+    with np.errstate(invalid="ignore"):  # an undefined element may be a signalling NaN
+        got, want = np.atleast_1d(got.astype(np.float64), want.astype(np.float64))
     defined = ~np.isnan(want)
     size = np.where(defined, np.abs(want), 0)
     row = np.sqrt((size**2).sum(-1, keepdims=True) / np.maximum(defined.sum(-1, keepdims=True), 1))
