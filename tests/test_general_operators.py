@@ -246,3 +246,27 @@ def test_if_follows_the_width_of_its_input(each_arch):
     session = each_arch.open(model(nodes, {"X": floats(1)}, {"limit": 4}))
     for width, rows in [(4, 3), (5, 6), (2, 3)]:
         assert_same_bits(session.run({"X": floats(width)})["Y"], floats(rows, 8))
+
+
+def test_classes_of_floats_and_one_sided_clips(each_arch):
+    nodes = [node(kind, ["X"], [f"Y{kind}"]) for kind in ["IsInf", "IsNaN"]]
+    nodes += [node("IsInf", ["X"], [f"Y{side}"], **{f"detect_{side}": 0}) for side in ["negative", "positive"]]
+    nodes += [node("Clip", ["F", "one"], ["Ylow"]), node("Clip", ["F", "", "one"], ["Yhigh"])]
+    nodes += [node("Softplus", ["F"])]
+    feeds = {"X": np.array([np.inf, -np.inf, np.nan, 0, 65504], FP16), "F": floats(3, 37, std=9)}
+    check(each_arch, nodes, feeds, "is_negative_inf", one=np.array(1, FP16))
+
+
+@pytest.mark.parametrize("bounds", [(0, 5, 1), (9, -4, -3), (3, 3, 1), (5, 0, 2), (-7, 900, 3)], ids=str)
+def test_range(each_arch, bounds):
+    feeds = {name: np.array(bound) for name, bound in zip("ABC", bounds, strict=True)}
+    check(each_arch, [node("Range", list(feeds))], feeds, {"range"} if len(range(*bounds)) > 256 else set())
+
+
+@pytest.mark.parametrize("shape", [(2, 3), (40, 50), (2, 0)], ids=str)
+def test_constants_of_a_shape_and_tiles(each_arch, shape):
+    values = {"f": np.array([-2.5], FP32), "i": np.array([-(2**40)]), "b": np.array([True])}
+    nodes = [node("Shape", ["X"], ["S"]), node("ConstantOfShape", ["S"])]
+    nodes += [node("ConstantOfShape", ["S"], [f"Y{k}"], value=numpy_helper.from_array(x)) for k, x in values.items()]
+    nodes += [node("Tile", ["X", "repeats"], ["Ytiles"]), node("Tile", ["S", "thrice"], ["Ysizes"])]
+    check(each_arch, nodes, {"X": floats(*shape)}, {"alpha"}, repeats=np.array([2, 3]), thrice=np.array([3]))

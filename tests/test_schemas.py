@@ -110,6 +110,7 @@ HANDLED_OR_DECLINED = [
     f'{GQA}, k_quant_type = "PER_TENSOR", v_quant_type = "PER_TENSOR", kv_cache_bit_width = 8>'
     ' (q, k, v, past_int8, past_int8, seqlens_k, total, "", "", "", "", "", cache_scale, cache_scale)',
     "Y = com.microsoft.Range (first, end, last)",
+    "Y = com.microsoft.Range (first, end, last)",
     "Y = com.microsoft.RotaryEmbedding <scale = 2.0> (x, ids, cos, sin)",
     "Y = com.microsoft.RotaryEmbedding <is_packed_batching = 1> (x, ids, cos, sin)",
     "Y = SimplifiedLayerNormalization <axis = 1> (x, plane)",

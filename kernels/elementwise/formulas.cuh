@@ -20,6 +20,7 @@ struct Formulas {
 
   // clang-format off
   FOR_FLOATS(Zero, (), 0.f)
+  FOR_FLOATS(Alpha, (), alpha)
   FOR_NUMBERS(Copy, (V x), x)
   FOR_NUMBERS(Cast, (V x), x)
   FOR_NUMBERS(Where, (i64 condition, V a, V b), condition ? a : b)
@@ -45,6 +46,10 @@ struct Formulas {
   FOR_NUMBERS(Or, (V a, V b), a || b)
   FOR_NUMBERS(Xor, (V a, V b), a != b)
   FOR_NUMBERS(Not, (V x), !x)
+  FOR_NUMBERS(IsNaN, (V x), x != x)
+  FOR_NUMBERS(IsInf, (V x), IsPositiveInf(fabsf(x)))
+  FOR_NUMBERS(IsPositiveInf, (V x), bits_of(x) == 0x7f800000)
+  FOR_NUMBERS(IsNegativeInf, (V x), IsPositiveInf(-x))
 
   FOR_FLOATS(Reciprocal, (float x), 1.f / x)
   FOR_FLOATS(Sqrt, (float x), sqrtf(x))
@@ -55,6 +60,7 @@ struct Formulas {
   FOR_FLOATS(Tanh, (float x), tanhf(x))
   FOR_FLOATS(Erf, (float x), erff(x))
   FOR_FLOATS(Sigmoid, (float x), sigmoid(x))
+  FOR_FLOATS(Softplus, (float x), fmaxf(x, 0.f) + log1pf(expf(-fabsf(x))))
   FOR_FLOATS(LeakyRelu, (float x), x < 0 ? alpha * x : x)
   FOR_FLOATS(QuickGelu, (float x), x * sigmoid(alpha * x))
   FOR_FLOATS(Gelu, (float x), gelu(x))

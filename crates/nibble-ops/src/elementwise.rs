@@ -25,11 +25,13 @@ enum Kind {
     Arithmetic(OnHost),
     /// Inputs of one type, and a boolean result.
     Predicate(OnHost),
+    /// A float, and a boolean result.
+    Class,
     Cast,
     Where,
 }
 
-use Kind::{Arithmetic, Float, Power, Predicate, Scaled};
+use Kind::{Arithmetic, Class, Float, Power, Predicate, Scaled};
 
 /// Domain, operator, number of inputs and kind. The formula has the operator's name.
 const OPERATORS: &[(&str, &str, usize, Kind)] = &[
@@ -55,6 +57,8 @@ const OPERATORS: &[(&str, &str, usize, Kind)] = &[
     ("", "Or", 2, Predicate(|x| Some(x[0] | x[1]))),
     ("", "Xor", 2, Predicate(|x| Some(x[0] ^ x[1]))),
     ("", "Not", 1, Predicate(|x| Some((x[0] == 0).into()))),
+    ("", "IsInf", 1, Class),
+    ("", "IsNaN", 1, Class),
     ("", "Reciprocal", 1, Float),
     ("", "Sqrt", 1, Float),
     ("", "Exp", 1, Float),
@@ -64,6 +68,7 @@ const OPERATORS: &[(&str, &str, usize, Kind)] = &[
     ("", "Tanh", 1, Float),
     ("", "Erf", 1, Float),
     ("", "Sigmoid", 1, Float),
+    ("", "Softplus", 1, Float),
     ("", "LeakyRelu", 1, Scaled(0.01)),
     ("", "Gelu", 1, Float),
     (MICROSOFT_DOMAIN, "Gelu", 1, Float),
@@ -75,7 +80,7 @@ const OPERATORS: &[(&str, &str, usize, Kind)] = &[
 
 struct Elementwise {
     formula: &'static str,
-    inputs: usize,
+    slots: Vec<usize>,
     output: DataType,
     alpha: f32,
     /// Present if the inputs and the output are all integers or booleans.
@@ -87,22 +92,29 @@ pub(crate) fn has(node: &Node<'_>) -> bool {
 }
 
 pub(crate) fn parse(graph: &Graph<'_>, node: &Node<'_>) -> Result<Box<dyn Op>> {
-    let given = used_slots(node, 0).len();
-    let &(_, mut formula, inputs, kind) = OPERATORS
+    let slots = used_slots(node, 0);
+    let given = slots.len();
+    let op_type = match (&*node.op_type, &slots[..]) {
+        ("Clip", [0, 1]) => "Max",
+        ("Clip", [0, 2]) => "Min",
+        (op_type, _) => op_type,
+    };
+    let &(_, mut formula, _, kind) = OPERATORS
         .iter()
-        .find(|&&(domain, op_type, inputs, _)| node.is(domain, op_type) && inputs == given)
+        .find(|&&(domain, name, inputs, _)| (domain, name, inputs) == (&*node.domain, op_type, given))
         .with_context(|| format!("the form with {given} inputs is not supported"))?;
-    limit_slots(node, inputs, 1)?;
+    limit_slots(node, if node.is("", "Clip") { 3 } else { given }, 1)?;
     let attributes = Attributes::of(node);
     let shared_type = |first: usize, allowed: &[DataType]| {
         let dtype = input_type(graph, node, first, allowed)?;
-        (first..inputs).try_fold(dtype, |dtype, slot| input_type(graph, node, slot, &[dtype]))
+        slots[first..].iter().try_fold(dtype, |dtype, &slot| input_type(graph, node, slot, &[dtype]))
     };
     let (output, on_host): (_, Option<OnHost>) = match kind {
         Float | Scaled(_) => (shared_type(0, FLOATS)?, None),
         Power => (input_type(graph, node, 1, NUMBERS).and(input_type(graph, node, 0, FLOATS))?, None),
         Arithmetic(on_host) => (shared_type(0, NUMBERS)?, Some(on_host)),
         Predicate(on_host) => (shared_type(0, ELEMENTS).map(|_| DataType::Bool)?, Some(on_host)),
+        Class => (shared_type(0, FLOATS).map(|_| DataType::Bool)?, None),
         Kind::Cast => (shared_type(0, ELEMENTS).and(cast_target(&attributes))?, Some(|x| Some(x[0]))),
         Kind::Where => (
             input_type(graph, node, 0, &[DataType::Bool]).and(shared_type(1, ELEMENTS))?,
@@ -117,9 +129,17 @@ pub(crate) fn parse(graph: &Graph<'_>, node: &Node<'_>) -> Result<Box<dyn Op>> {
             other => bail!("approximate={other} is not supported"),
         }
     }
+    if node.is("", "IsInf") {
+        formula = match (attributes.switch("detect_negative", true)?, attributes.switch("detect_positive", true)?) {
+            (true, true) => formula,
+            (true, false) => "IsNegativeInf",
+            (false, true) => "IsPositiveInf",
+            (false, false) => bail!("detecting neither sign is not supported"),
+        };
+    }
     attributes.finish()?;
     let integral = is_integral(output) && node.inputs.iter().flatten().all(|&id| is_integral(graph[id].dtype));
-    Ok(Box::new(Elementwise { formula, inputs, output, alpha, on_host: on_host.filter(|_| integral) }))
+    Ok(Box::new(Elementwise { formula, slots, output, alpha, on_host: on_host.filter(|_| integral) }))
 }
 
 fn cast_target(attributes: &Attributes<'_, '_>) -> Result<DataType> {
@@ -147,11 +167,11 @@ impl Elementwise {
 
 impl Op for Elementwise {
     fn known_from(&self) -> Option<Vec<usize>> {
-        self.on_host.map(|_| (0..self.inputs).collect())
+        self.on_host.map(|_| self.slots.clone())
     }
 
     fn plan(&self, planner: &mut Planner<'_>) -> Result<()> {
-        let inputs = (0..self.inputs).map(|slot| planner.input(slot)).collect::<Result<Vec<_>>>()?;
+        let inputs = self.slots.iter().map(|&slot| planner.input(slot)).collect::<Result<Vec<_>>>()?;
         if self.formula == "Cast" && inputs[0].dtype == self.output {
             planner.set_output(0, inputs[0].clone());
             return Ok(());

@@ -4,7 +4,7 @@ use anyhow::{Result, bail, ensure};
 use nibble_graph::schema::{Branches, MatMulNBits, SkipNorm};
 use nibble_graph::{Attributes, Graph, INTERNAL_DOMAIN, MICROSOFT_DOMAIN, Node, rewrite};
 
-use crate::{Op, Target, attention, linear, norm};
+use crate::{Op, Target, attention, generators, linear, norm};
 use crate::{dequantize, elementwise, gather, layer_norm, matmul, matmul_nbits, reduce, rotary, slicing, views};
 
 /// Validates a node of a prepared graph. The error is the reason for declining it.
@@ -26,6 +26,9 @@ pub fn parse(graph: &Graph<'_>, node: &Node<'_>) -> Result<Box<dyn Op>> {
         ("", "ReduceSum" | "ReduceMean" | "ReduceMax" | "ReduceMin") | (INTERNAL_DOMAIN, "ReduceSum") => reduce::parse,
         ("", "Identity" | "Reshape" | "Flatten" | "Squeeze" | "Unsqueeze" | "Transpose" | "Expand") => views::parse,
         ("", "Shape") => views::parse_shape,
+        ("", "Range") => generators::parse_range,
+        ("", "ConstantOfShape") => generators::parse_constant_of_shape,
+        ("", "Tile") => generators::parse_tile,
         ("", "Slice") => slicing::parse_slice,
         ("", "Split") => slicing::parse_split,
         ("", "Concat") => slicing::parse_concat,
