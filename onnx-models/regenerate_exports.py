@@ -52,6 +52,7 @@ LONGROPE = {
     "long_factor": [1 + i / 2 for i in range(48)],
 }
 WINDOWED = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"], "query_pre_attn_scalar": 256}
+GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.5, "logits_scaling": 1.5}
 FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "llama": ("llama", shape(256, 384, 4, 2, 64, tie_word_embeddings=True)),
     # Without layer_types the builder drops the sliding window.
@@ -75,6 +76,13 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "gemma2": ("gemma2", shape(256, 512, 2, 1, 256, attn_logit_softcapping=5.0, **WINDOWED)),
     "gemma3": ("gemma3_text", shape(256, 512, 2, 1, 256, max_position_embeddings=512, **WINDOWED)),
+    "gemma": ("gemma", shape(128, 256, 2, 1, 128)),
+    "phi2": ("phi", shape(160, 256, 2, 2, 80, partial_rotary_factor=0.4)),
+    "granite": ("granite", shape(128, 256, 2, 1, 64, **GRANITE)),
+    "olmo": ("olmo", shape(128, 256, 2, 2, 64)),
+    "nemotron": ("nemotron", shape(128, 256, 2, 1, 64)),
+    "ernie": ("ernie4_5", shape(128, 256, 2, 1, 64)),
+    "hunyuan": ("hunyuan_v1_dense", shape(128, 256, 2, 1, 64)),
 }
 OPTIONS: dict[str, list[str]] = {
     "fp16": [],
@@ -93,6 +101,7 @@ OPTIONS: dict[str, list[str]] = {
     "gateup": ["fuse_mlp_gate_up=true"],
     "unfused": ["fuse_qkv=false", "fuse_qk_norm_gqa=false"],
     "fullkv": ["windowed_kv_cache=false"],
+    "qdq": ["use_qdq=true"],
     "sm80": ["matmulnbits_weights_prepacked=1"],
     "sm90": ["matmulnbits_weights_prepacked=2"],
 }

@@ -6,6 +6,7 @@ from nibble_models import exports
 from support.compare import assert_logits_close
 from support.generation import Generation, Style, decode, reference_logits, tokens
 from support.provider import REFUSED
+from support.values import download, upload
 
 PREPACKED = ["qwen3-int4-fp16-sm80", "qwen3-int4-fp16-b128-sm90"]
 WINDOW = 16
@@ -40,3 +41,16 @@ def test_longrope_changes_tables_while_decoding(nibble, export, style):
 @pytest.mark.parametrize("chunks", [decode(7, 30), [70, 1, 1, 1, 5, 7]], ids=["short prompt", "long prompt"])
 def test_cache_that_holds_only_the_window(nibble, export, chunks):
     check(nibble, export("mistral-int4-fp16"), chunks, capacity=WINDOW)
+
+
+@pytest.mark.parametrize("style", [Style.FIXED, Style.GROWING_MASK], ids=lambda style: style.name)
+@pytest.mark.parametrize("name", ["gemma2-int4-fp16", "gemma3-int4-cpu"])
+def test_windowed_layer_beside_a_full_one(nibble, export, name, style):
+    folder, ids, chunks = export(name), tokens(1, 30), decode(12, 18)
+    session = nibble.open(folder)
+    generation = Generation(session, folder, style)
+    for past in ("past_key_values.0.key", "past_key_values.0.value"):
+        generation.cache[past] = upload(download(generation.cache[past])[:, :, : WINDOW + 3])
+    assert_logits_close(generation.feed(ids, chunks), reference_logits(folder, ids, chunks), generation.dtype)
+    assert session.kernels("attention_window_shift")
+    assert session.stats["replays"] > 12

@@ -81,12 +81,12 @@ def _draw(name: str, shape: tuple[int, ...], gain: float, rng: np.random.Generat
     noise = rng.standard_normal(shape)
     if name.endswith(("scale", "scales")):  # of either sign, as in real exports
         return np.asarray((np.sign(noise) + 0.2 * noise) / gain)
+    if name.endswith("bias"):
+        return 0.2 * noise
     if "final_norm" in name:  # mixed signs keep a tied head from echoing the input token
         return np.asarray(np.sign(noise) * (0.85 + 0.2 * np.abs(noise)))
     if name.endswith("norm.weight"):
         return 1 + 0.2 * noise
-    if name.endswith("bias"):
-        return 0.2 * noise
     if name.endswith(".weight"):
         return noise / math.sqrt(shape[0 if "MatMul" in name else -1])
     raise ValueError(f"no rule for the values of tensor {name}")

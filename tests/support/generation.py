@@ -66,6 +66,8 @@ class Generation:
         fixed = self.style is Style.FIXED and self.lengths.any()
         mask = np.arange(self.capacity if fixed else after.max()) < after[:, None]
         feeds = {"input_ids": np.ascontiguousarray(ids), "attention_mask": mask.astype(np.int64)}
+        if any(value.name == "position_ids" for value in self.session.ort.get_inputs()):
+            feeds["position_ids"] = np.maximum(after - ids.shape[1], 0)[:, None] + np.arange(ids.shape[1])
         if self.style is Style.PLAIN:
             outputs = self.session.run(feeds | self._host)
             logits, self._host = outputs["logits"], {name: outputs[self._present[name]] for name in self._host}

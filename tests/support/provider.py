@@ -58,6 +58,8 @@ class Session:
 def open_on_cpu(model: Model) -> Session:
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
+    # It turns DequantizeLinear and MatMul into MatMulNBits, by default with activations rounded to int8.
+    options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
     return Session(model, options, ["CPUExecutionProvider"])
 
 
