@@ -32,7 +32,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use claim::{Claim, Declined, claim};
 pub use memory::Memory;
-pub use options::{Gemm, Options, default_cache_dir};
+pub use options::{Options, default_cache_dir};
 pub use partition::extract;
 pub use program::{Arguments, RunMode};
 pub use read_speed::read_speed;

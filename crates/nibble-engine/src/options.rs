@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use nibble_device::DeviceInfo;
-use nibble_ops::Target;
+use nibble_ops::{GemmMode, Target};
 use serde::{Serialize, Serializer};
 
 const NAMES: [&str; 11] = [
@@ -32,12 +32,6 @@ const PORTABLE_ARCH: u32 = 80;
 const PORTABLE_SHARED_PER_BLOCK: usize = 99 << 10;
 const PORTABLE_SHARED_PER_MULTIPROCESSOR: usize = 100 << 10;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Gemm {
-    Invariant,
-}
-
 /// See `docs/options.md`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Options {
@@ -45,7 +39,8 @@ pub struct Options {
     pub prefetch: bool,
     pub fusion: bool,
     pub batch_invariant: bool,
-    pub gemm: Gemm,
+    #[serde(serialize_with = "serialize_gemm")]
+    pub gemm: GemmMode,
     #[serde(serialize_with = "serialize_arch")]
     pub arch: u32,
     /// Whether `arch=sm_80` was asked for, as opposed to being the GPU's own.
@@ -71,7 +66,7 @@ impl Options {
             prefetch: true,
             fusion: true,
             batch_invariant: false,
-            gemm: Gemm::Invariant,
+            gemm: GemmMode::Invariant,
             arch,
             portable: false,
             cache_dir: default_cache_dir(),
@@ -114,6 +109,7 @@ impl Options {
             prefetch: self.prefetch,
             fusion: self.fusion,
             batch_invariant: self.batch_invariant,
+            gemm: self.gemm,
         }
     }
 
@@ -125,7 +121,7 @@ impl Options {
             "batch_invariant" => self.batch_invariant = switch(value)?,
             "fail_capture" => self.fail_capture = switch(value)?,
             "gemm" => match value {
-                "invariant" => self.gemm = Gemm::Invariant,
+                "invariant" => self.gemm = GemmMode::Invariant,
                 "tree" | "tuned" => bail!("it is not available in this version; the valid value is invariant"),
                 _ => bail!("the valid value is invariant"),
             },
@@ -191,6 +187,10 @@ fn output_file(value: &str) -> Result<Option<PathBuf>> {
 
 fn serialize_arch<S: Serializer>(arch: &u32, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.serialize_str(&arch_name(*arch))
+}
+
+fn serialize_gemm<S: Serializer>(gemm: &GemmMode, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(gemm.name())
 }
 
 fn serialize_path<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {

@@ -32,6 +32,6 @@ pub use op::Op;
 pub use planner::{NodePlan, Planner};
 pub use registry::{check, parse, prepare};
 pub use store::WeightStore;
-pub use target::Target;
+pub use target::{GemmMode, Target};
 pub use tensor::{Buffer, Place, Tensor};
 pub(crate) use types::c_type;

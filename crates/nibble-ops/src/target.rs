@@ -1,5 +1,24 @@
 //! Everything that kernel choice may depend on, besides shapes and types.
 
+/// How MatMul and Gemm run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GemmMode {
+    Invariant,
+    Tree,
+    Tuned,
+}
+
+impl GemmMode {
+    /// The value of the option `gemm`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Invariant => "invariant",
+            Self::Tree => "tree",
+            Self::Tuned => "tuned",
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Target {
     /// The architecture that kernels are written for: the device's, or 80 under `arch=sm_80`.
@@ -13,6 +32,7 @@ pub struct Target {
     pub prefetch: bool,
     pub fusion: bool,
     pub batch_invariant: bool,
+    pub gemm: GemmMode,
 }
 
 impl Target {

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 pub use config::Config;
 use nibble_graph::onnx::OnnxFile;
-use nibble_ops::Target;
+use nibble_ops::{GemmMode, Target};
 pub use signature::{Port, Signature, State};
 use tempfile::TempDir;
 
@@ -28,6 +28,7 @@ pub const ANY_GPU: Target = Target {
     prefetch: true,
     fusion: true,
     batch_invariant: false,
+    gemm: GemmMode::Invariant,
 };
 
 pub struct Model {

@@ -16,6 +16,7 @@ const TARGET: Target = Target {
     prefetch: true,
     fusion: true,
     batch_invariant: false,
+    gemm: crate::GemmMode::Invariant,
 };
 
 fn tensor(dtype: DataType, shape: &[usize]) -> Tensor {
