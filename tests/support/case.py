@@ -64,6 +64,8 @@ class Case:
         constants = [numpy_helper.from_array(array, name) for name, array in self.constants.items()]
         graph = helper.make_graph(self.nodes, "case", inputs, outputs, constants)
         opsets = [helper.make_opsetid("", 22), helper.make_opsetid("com.microsoft", 1)]
+        if any(node.domain == "ai.nibble" for node in self.nodes):
+            opsets.append(helper.make_opsetid("ai.nibble", 1))
         return bytes(helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString())
 
     def verify(self, outputs: Arrays) -> None:

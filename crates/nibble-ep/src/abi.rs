@@ -4,8 +4,8 @@
 use std::ffi::{c_char, c_void};
 
 use ort_sys::{
-    OrtAllocator, OrtEpDevice, OrtGraph, OrtHardwareDevice, OrtHardwareDeviceType, OrtKernelContext, OrtKeyValuePairs,
-    OrtLogger, OrtMemoryInfo, OrtNode, OrtRunOptions, OrtSessionOptions, OrtStatusPtr, OrtValue,
+    OrtAllocator, OrtCustomOpDomain, OrtEpDevice, OrtGraph, OrtHardwareDevice, OrtHardwareDeviceType, OrtKernelContext,
+    OrtKeyValuePairs, OrtLogger, OrtMemoryInfo, OrtNode, OrtRunOptions, OrtSessionOptions, OrtStatusPtr, OrtValue,
 };
 
 /// The version of these layouts. ONNX Runtime trusts it to know which fields exist.
@@ -52,8 +52,11 @@ pub struct OrtEpFactory {
     pub ReleaseAllocator: extern "system" fn(*mut Self, *mut OrtAllocator),
     pub CreateDataTransfer: unsafe extern "system" fn(*mut Self, *mut *mut OrtDataTransferImpl) -> OrtStatusPtr,
     pub IsStreamAware: extern "system" fn(*const Self) -> bool,
-    /// `CreateSyncStreamForDevice` to `DeinitGraphicsInterop`.
-    pub rest: [Unused; 7],
+    /// `CreateSyncStreamForDevice` to `CreateExternalResourceImporterForDevice`.
+    pub streams_and_imports: [Unused; 3],
+    pub GetNumCustomOpDomains: unsafe extern "system" fn(*mut Self, *mut usize) -> OrtStatusPtr,
+    pub GetCustomOpDomains: unsafe extern "system" fn(*mut Self, *mut *mut OrtCustomOpDomain, usize) -> OrtStatusPtr,
+    pub graphics_interop: [Unused; 2],
 }
 
 #[repr(C)]
@@ -167,7 +170,8 @@ mod tests {
         assert_eq!(size_of::<OrtEpFactory>(), 160);
         assert_offsets!(OrtEpFactory: GetName 8, GetVendor 16, GetSupportedDevices 24, CreateEp 32, ReleaseEp 40,
             GetVendorId 48, GetVersion 56, ValidateCompiledModelCompatibilityInfo 64, CreateAllocator 72,
-            ReleaseAllocator 80, CreateDataTransfer 88, IsStreamAware 96);
+            ReleaseAllocator 80, CreateDataTransfer 88, IsStreamAware 96, GetNumCustomOpDomains 128,
+            GetCustomOpDomains 136);
         assert_eq!(size_of::<OrtEp>(), 176);
         assert_offsets!(OrtEp: GetName 8, GetCapability 16, Compile 24, ReleaseNodeComputeInfos 32, OnRunStart 64,
             OnRunEnd 72, Sync 120);

@@ -6,14 +6,15 @@ use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result, bail, ensure};
 use ort_sys::{
-    OrtAllocator, OrtApiBase, OrtEpDevice, OrtErrorCode, OrtHardwareDevice, OrtHardwareDeviceType, OrtKeyValuePairs,
-    OrtLogger, OrtMemoryInfo, OrtSessionOptions, OrtStatusPtr,
+    OrtAllocator, OrtApiBase, OrtCustomOpDomain, OrtEpDevice, OrtErrorCode, OrtHardwareDevice, OrtHardwareDeviceType,
+    OrtKeyValuePairs, OrtLogger, OrtMemoryInfo, OrtSessionOptions, OrtStatusPtr,
 };
 
 use crate::NAME;
 use crate::abi::{OrtDataTransferImpl, OrtEp, OrtEpFactory, VERSION};
 use crate::allocator::Allocator;
 use crate::api::{self, Logger, c_string, catch, check, guard, ort, result_of, runtime, slice, text};
+use crate::custom_ops::create_domain;
 use crate::devices::{Offer, VENDOR_ID};
 use crate::provider::Provider;
 use crate::transfer::{Location, Transfer};
@@ -30,6 +31,7 @@ struct Factory {
     base: OrtEpFactory,
     allocators: &'static [Allocator],
     transfer: Transfer,
+    domain: *mut OrtCustomOpDomain,
 }
 
 /// The entry point that ONNX Runtime calls when the library is registered.
@@ -84,10 +86,13 @@ impl Factory {
             ReleaseAllocator: release_allocator,
             CreateDataTransfer: create_data_transfer,
             IsStreamAware: is_stream_aware,
-            rest: [None; 7],
+            streams_and_imports: [None; 3],
+            GetNumCustomOpDomains: count_domains,
+            GetCustomOpDomains: list_domains,
+            graphics_interop: [None; 2],
         };
         let allocators = Offer::all()?.into_iter().map(Allocator::new).collect::<Result<Vec<_>>>()?.leak();
-        Ok(Self { base, allocators, transfer: Transfer::new(allocators) })
+        Ok(Self { base, allocators, transfer: Transfer::new(allocators), domain: create_domain()? })
     }
 
     /// The device for a session that was given `listed`: the one that the option `device_id` names, or else the first.
@@ -120,6 +125,24 @@ extern "system" fn version(_: *const OrtEpFactory) -> *const c_char {
 
 extern "system" fn is_stream_aware(_: *const OrtEpFactory) -> bool {
     false
+}
+
+unsafe extern "system" fn count_domains(_: *mut OrtEpFactory, count: *mut usize) -> OrtStatusPtr {
+    // SAFETY: `count` is where the result goes.
+    unsafe { *count = 1 };
+    OrtStatusPtr::default()
+}
+
+unsafe extern "system" fn list_domains(
+    this: *mut OrtEpFactory,
+    domains: *mut *mut OrtCustomOpDomain,
+    capacity: usize,
+) -> OrtStatusPtr {
+    if capacity > 0 {
+        // SAFETY: `this` is the first field of a `Factory`, and `domains` has room for one.
+        unsafe { *domains = (*this.cast::<Factory>()).domain };
+    }
+    OrtStatusPtr::default()
 }
 
 /// Ignores the hardware that ONNX Runtime found: it misses GPUs in containers, and does not know CUDA's ordinals.

@@ -8,6 +8,7 @@ mod allocator;
 mod api;
 mod compute;
 mod convert;
+mod custom_ops;
 mod devices;
 mod exports;
 mod factory;

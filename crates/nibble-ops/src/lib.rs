@@ -24,6 +24,7 @@ mod store;
 mod strided;
 mod target;
 mod tensor;
+mod tree;
 mod types;
 mod views;
 

@@ -6,7 +6,7 @@ use nibble_graph::schema::Gemm;
 use nibble_graph::{Graph, Node};
 
 use crate::strided::{Axes, blocks, broadcast_shape};
-use crate::{Call, Op, Planner, Tensor, c_type};
+use crate::{Call, GemmMode, Op, Planner, Tensor, c_type, tree};
 
 const THREADS: usize = 128;
 const TILE: usize = 64;
@@ -48,6 +48,12 @@ impl Operand {
         Ok(self.0.broadcast_strides(&[batch, &self.sizes()].concat())?[..batch.len()].to_vec())
     }
 
+    fn for_tree(&self, batch: &[usize]) -> Result<tree::Operand> {
+        let ([size, _], [stride, k_stride]) = (self.sizes(), self.strides());
+        let (place, batch_strides) = (self.0.address()?, self.batch_strides(batch)?);
+        Ok(tree::Operand { place, size, stride, k_stride, batch_strides })
+    }
+
     fn append_to(&self, call: Call) -> Result<Call> {
         Ok(self.strides().into_iter().fold(call.reads(self.0.address()?).long(self.sizes()[0]), Call::long))
     }
@@ -73,6 +79,10 @@ impl Op for Gemm {
         let output = planner.output(0, self.dtype, &shape);
         // With a beta of 0, C is not read, as in BLAS.
         let c = planner.optional(2).map(|c| c.broadcast(&[m, n])).transpose()?.filter(|_| self.beta != 0.0);
+        if self.tree || planner.target.gemm == GemmMode::Tree {
+            let (a, b, y) = (a.for_tree(&batch)?, b.for_tree(&batch)?, output.address()?);
+            return tree::Product { a, b, k, batch, c, y, alpha: self.alpha, beta: self.beta }.plan(planner);
+        }
 
         let kernel = KernelSpec::new("dense/matmul.cu", "matmul")
             .with("ELEMENT", c_type(self.dtype))

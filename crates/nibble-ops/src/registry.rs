@@ -2,9 +2,9 @@
 
 use anyhow::{Result, bail, ensure};
 use nibble_graph::schema::{Branches, MatMulNBits, SkipNorm};
-use nibble_graph::{Attributes, Graph, INTERNAL_DOMAIN, MICROSOFT_DOMAIN, Node, rewrite};
+use nibble_graph::{Attributes, Graph, INTERNAL_DOMAIN, MICROSOFT_DOMAIN, NIBBLE_DOMAIN, Node, rewrite};
 
-use crate::{Op, Target, attention, generators, linear, norm};
+use crate::{GemmMode, Op, Target, attention, generators, linear, norm, tree};
 use crate::{dequantize, elementwise, gather, layer_norm, matmul, matmul_nbits, reduce, rotary, slicing, views};
 
 /// Validates a node of a prepared graph. The error is the reason for declining it.
@@ -19,7 +19,7 @@ pub fn parse(graph: &Graph<'_>, node: &Node<'_>) -> Result<Box<dyn Op>> {
         (MICROSOFT_DOMAIN, "MatMulNBits") => matmul_nbits::parse,
         (MICROSOFT_DOMAIN, "GatherBlockQuantized") => dequantize::parse_gather,
         ("" | MICROSOFT_DOMAIN, "RotaryEmbedding") => rotary::parse,
-        ("", "MatMul" | "Gemm") => matmul::parse,
+        ("", "MatMul" | "Gemm") | (NIBBLE_DOMAIN, "TreeGemm") => matmul::parse,
         ("", "DequantizeLinear") => dequantize::parse,
         ("", "LayerNormalization") => layer_norm::parse,
         ("", "Gather") => gather::parse,
@@ -45,6 +45,8 @@ pub fn parse(graph: &Graph<'_>, node: &Node<'_>) -> Result<Box<dyn Op>> {
 pub fn check(graph: &Graph<'_>, node: &Node<'_>) -> Result<()> {
     match (node.domain.as_str(), node.op_type.as_str()) {
         (INTERNAL_DOMAIN, _) => bail!("the domain is reserved"),
+        // No other provider has it, so a malformed one is claimed too, and refused with its reason.
+        (NIBBLE_DOMAIN, "TreeGemm") => Ok(()),
         (MICROSOFT_DOMAIN, "MatMulNBits") => MatMulNBits::read(graph, node).map(drop),
         (MICROSOFT_DOMAIN, "SkipSimplifiedLayerNormalization" | "SkipLayerNormalization") => {
             SkipNorm::read(graph, node).map(drop)
@@ -60,7 +62,10 @@ pub fn check(graph: &Graph<'_>, node: &Node<'_>) -> Result<()> {
 
 /// Rewrites a graph of claimed nodes so that [`parse`] takes every node.
 pub fn prepare(graph: &mut Graph<'_>, target: &Target) -> Result<()> {
-    rewrite::lower(graph)?;
+    rewrite::lower(graph, target.gemm == GemmMode::Invariant)?;
+    if target.gemm == GemmMode::Tree {
+        tree::check_types(graph)?;
+    }
     attention::lower(graph)?;
     if target.fusion {
         rewrite::fuse(graph);

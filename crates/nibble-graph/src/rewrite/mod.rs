@@ -15,26 +15,29 @@ mod weights;
 
 use anyhow::{Context, Result};
 
-use self::site::{Site, apply};
+use self::site::{Rule, Site, apply};
 use crate::schema::{MatMulNBits, SkipNorm};
 use crate::{Attribute, Graph, MICROSOFT_DOMAIN, Node};
 
 /// Turns products with constant weights into `Linear`, look-ups in such weights into `Lookup`, `If` into `Choose`, and
 /// norms with a skip into their parts. Fails for weights that cannot be read as their node describes them.
-pub fn lower(graph: &mut Graph<'_>) -> Result<()> {
+///
+/// Unless `pack_dense`, products with unquantised weights stay MatMul and Gemm.
+pub fn lower(graph: &mut Graph<'_>, pack_dense: bool) -> Result<()> {
     graph.drop_dead_nodes();
     apply(graph, constants::fold);
     for node in graph.nodes.iter().filter(|node| node.is(MICROSOFT_DOMAIN, "MatMulNBits")) {
         let verified = MatMulNBits::read(graph, node).and_then(|form| form.verify(graph, node));
         verified.with_context(|| format!("MatMulNBits node '{}'", node.name))?;
     }
+    let dense: Rule = if pack_dense { weights::dense } else { |_| None };
     for rule in [
         constants::hoist_branches,
         split_skip_norm,
         recode::dequantized_matmul,
         recode::widen_two_bits,
         weights::quantized,
-        weights::dense,
+        dense,
         lookup::quantized,
         lookup::trim_padding,
         lookup::dense,

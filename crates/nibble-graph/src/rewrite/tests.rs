@@ -67,7 +67,7 @@ impl Builder {
 
     fn lowered(mut self, outputs: &[ValueId]) -> Graph<'static> {
         self.0.outputs = outputs.to_vec();
-        lower(&mut self.0).unwrap();
+        lower(&mut self.0, true).unwrap();
         assert_ordered(&self.0);
         self.0
     }
@@ -173,7 +173,7 @@ fn prepacked_and_short_weights_stop_the_model() {
         let x = b.input(F16);
         b.0.outputs = vec![b.project(x, 8)];
         b.set(name, Attribute::Int(value));
-        let error = format!("{:#}", lower(&mut b.0).unwrap_err());
+        let error = format!("{:#}", lower(&mut b.0, true).unwrap_err());
         assert!(error.contains("node 'node'") && error.contains(message), "{error}");
     }
 }
