@@ -55,7 +55,7 @@ def test_variables_are_read_once_for_each_session(nibble, monkeypatch):
         ("graphs", "yes", "'yes'.*graphs.*1, 0, true, false, on and off"),
         ("arch", "sm_75", "'sm_75'.*sm_80"),
         ("gemm", "fast", "'fast'.*invariant"),
-        ("gemm", "tuned", "not available"),
+        ("tuning", "all", "budget, flat and off"),
         ("graph_cache", "0", "from 1 up"),
         ("stats_file", "no/such/folder/stats", "folder that exists"),
     ],

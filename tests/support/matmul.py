@@ -1,6 +1,6 @@
 """Cases for MatMulNBits, MatMul, Gemm and GatherBlockQuantized."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -98,6 +98,10 @@ def matmul(lead: tuple[int, ...], k: int, n: int, dtype: DType = FP16) -> Case:
     b, a = normal(rng, dtype, k, n, std=k**-0.5), normal(rng, dtype, *lead, k)
     y = a.astype(np.float64) @ b.astype(np.float64)
     return _product_case([node("MatMul", ["A", "B"])], {"B": b}, {"A": a}, y, dtype)
+
+
+def given_at_run_time(case: Case) -> Case:
+    return replace(case, constants={}, feeds=case.feeds | case.constants)
 
 
 def gemm(m: int, k: int, n: int, dtype: DType = FP16, *, c: tuple[int, ...] | None = None, **attributes: Any) -> Case:

@@ -87,11 +87,18 @@ impl Recipe<'_> {
     fn store(&self, folder: &Path, path: &Path, bytes: &[u8]) -> io::Result<()> {
         fs::create_dir_all(folder)?;
         write_atomically(folder, &path.with_extension("json"), &serde_json::to_vec(&self.variant)?)?;
-        write_atomically(folder, path, &[bytes, &xxh3_128(bytes).to_le_bytes()].concat())
+        write_intact(path, bytes)
     }
 }
 
-fn read_intact(path: &Path) -> Option<Vec<u8>> {
+/// Writes an entry, and makes its folder.
+pub(crate) fn write_intact(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
+    fs::create_dir_all(folder)?;
+    write_atomically(folder, path, &[bytes, &xxh3_128(bytes).to_le_bytes()].concat())
+}
+
+pub(crate) fn read_intact(path: &Path) -> Option<Vec<u8>> {
     let stored = fs::read(path).ok()?;
     let (bytes, checksum) = stored.split_last_chunk()?;
     (xxh3_128(bytes).to_le_bytes() == *checksum).then(|| bytes.to_vec())

@@ -4,8 +4,9 @@ use std::path::Path;
 use std::sync::atomic::AtomicI64;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
+use crate::blas::Blas;
 use crate::{Address, Kernel, KernelSpec, Launch, TensorMap};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -19,6 +20,8 @@ pub struct DeviceInfo {
     pub shared_per_block: usize,
     /// Shared memory of one multiprocessor. Each resident block takes 1 KiB more than it asks for.
     pub shared_per_multiprocessor: usize,
+    /// The memory's peak speed, or 0 if it is unknown.
+    pub memory_bytes_per_ns: usize,
     /// Whether `wgmma` and tensor maps are available.
     pub warpgroup_mma: bool,
 }
@@ -50,6 +53,10 @@ pub trait Device: Send + Sync {
     /// Sources see `arch`, at most the device's own, as `NIBBLE_ARCH`.
     fn compile(&self, specs: &[&KernelSpec], arch: u32, cache_dir: &Path) -> Result<Vec<Kernel>>;
     fn encode_tensor_map(&self, base: Address, map: &TensorMap) -> Result<[u8; 128]>;
+    /// The vendor's library, loaded at the first call. The error names the cause and the cure.
+    fn blas(&self) -> Result<&dyn Blas> {
+        bail!("cuBLASLt runs only on a GPU, and the device is {}", self.info().name)
+    }
 
     fn launch(&self, launches: &[Launch]) -> Result<()>;
     /// Runs the launches once, without overlap, and returns the time of each.

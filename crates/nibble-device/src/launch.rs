@@ -31,6 +31,22 @@ impl KernelSpec {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Kernel(pub usize);
 
+impl Kernel {
+    const LIBRARY: usize = 1 << (usize::BITS - 1);
+
+    /// A handle for a call of the vendor's library, from [`crate::blas::Blas::kernel`].
+    pub fn library_call(index: usize) -> Self {
+        Self(Self::LIBRARY | index)
+    }
+
+    #[inline]
+    pub fn library_index(self) -> Option<usize> {
+        (self.0 & Self::LIBRARY != 0).then_some(self.0 & !Self::LIBRARY)
+    }
+}
+
+/// One kernel, or one [`Kernel::library_call`]. The latter has only `params` ([`crate::blas::Operands`]), overlaps
+/// with neither neighbour, and cannot be patched.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Launch {
     pub kernel: Kernel,

@@ -1,5 +1,6 @@
 //! The [`Device`] trait, what it launches, and the CUDA device.
 
+pub mod blas;
 pub mod cache;
 pub mod cuda;
 mod device;
@@ -7,6 +8,7 @@ mod launch;
 pub mod pool;
 pub mod sources;
 pub mod table;
+pub mod tuner;
 
 pub use device::{Device, DeviceInfo, MappedMemory, Recording};
 pub use launch::{Address, Kernel, KernelSpec, Launch, TensorMap};

@@ -67,6 +67,7 @@ impl PaddedParams {
 pub fn check_patch(recorded: Option<(Kernel, bool)>, index: usize, launch: &Launch) -> Result<()> {
     let recorded = recorded.with_context(|| format!("the recording has no launch {index} to patch"))?;
     ensure!(recorded == (launch.kernel, launch.overlap), "a patch changes the kernel or overlap of launch {index}");
+    ensure!(launch.kernel.library_index().is_none(), "launch {index} calls a library, and cannot be patched");
     Ok(())
 }
 

@@ -135,7 +135,10 @@ impl Binding {
                     self.launches.push(template.launch.clone());
                 }
                 let base = |buffer| step.addresses.of(buffer, &step.plan.layout);
-                self.launches[index].overlap = step.overlaps && self.in_flight.admit(index == 0, template, base);
+                // The library's kernels do not keep the rules of overlap.
+                let follows_kernel = index > 0 && self.launches[index - 1].kernel.library_index().is_none();
+                let waits = !follows_kernel || template.calls_library();
+                self.launches[index].overlap = step.overlaps && self.in_flight.admit(waits, template, base);
                 step.fill(&mut self.launches[index], node, template, &mut self.maps)?;
             }
         }
@@ -161,7 +164,7 @@ impl Binding {
         old.arena == new.arena
     }
 
-    /// Binds the stale nodes again. Gives up, perhaps halfway, if kernels or overlaps might change.
+    /// Binds the stale nodes again. Gives up, perhaps halfway, if kernels, overlaps or library calls might change.
     fn amend(&mut self, step: Step<'_>) -> Result<bool> {
         self.amended.clear();
         for &node in &self.stale {
@@ -171,6 +174,7 @@ impl Binding {
             for (old, new) in bound.templates.iter().zip(&planned.templates) {
                 let needed = step.addresses.needs(new, step.plan);
                 if needed != self.addresses.needs(old, step.plan)
+                    || new.calls_library()
                     || (old.launch.kernel, &old.written, &old.early_reads)
                         != (new.launch.kernel, &new.written, &new.early_reads)
                 {
@@ -235,8 +239,8 @@ struct InFlight(FxHashSet<Address>);
 
 impl InFlight {
     /// Adds the next launch, and says whether it may start before the others end.
-    fn admit(&mut self, first: bool, template: &Template, base: impl Fn(Buffer) -> Address) -> bool {
-        let overlap = !first && !template.early_reads.iter().any(|&buffer| self.0.contains(&base(buffer)));
+    fn admit(&mut self, waits: bool, template: &Template, base: impl Fn(Buffer) -> Address) -> bool {
+        let overlap = !waits && !template.early_reads.iter().any(|&buffer| self.0.contains(&base(buffer)));
         if !overlap {
             self.0.clear();
         }

@@ -5,7 +5,11 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use nibble_device::{Device, Kernel, KernelSpec};
+use nibble_ops::Call;
 use rustc_hash::FxHashMap;
+
+use crate::Options;
+use crate::products::Products;
 
 /// An index into [`Kernels::names`]. Variants of a kernel share one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,18 +21,23 @@ pub(crate) struct Kernels {
     cache_dir: PathBuf,
     compiled: FxHashMap<KernelSpec, (Kernel, NameId)>,
     pub names: Vec<Arc<str>>,
+    pub products: Products,
 }
 
 impl Kernels {
-    pub fn new(device: Arc<dyn Device>, arch: u32, cache_dir: PathBuf) -> Self {
-        Self { device, arch, cache_dir, compiled: FxHashMap::default(), names: Vec::new() }
+    pub fn new(device: Arc<dyn Device>, options: &Options) -> Self {
+        let (arch, cache_dir, products) = (options.arch, options.cache_dir.clone(), Products::new(options.tuning));
+        Self { device, arch, cache_dir, compiled: FxHashMap::default(), names: Vec::new(), products }
     }
 
-    /// Compiles the new ones, all in parallel.
-    pub fn require<'a>(&mut self, specs: impl Iterator<Item = &'a KernelSpec>) -> Result<()> {
+    /// Compiles the new kernels, all in parallel, and chooses algorithms for the new library calls.
+    pub fn require<'a>(&mut self, calls: impl Iterator<Item = &'a Call> + Clone) -> Result<()> {
+        self.products.require(calls.clone(), &*self.device, &self.cache_dir)?;
         let mut missing = Vec::new();
-        for spec in specs {
-            if !self.compiled.contains_key(spec) && !missing.contains(&spec) {
+        for Call { kernel: spec, matmul, .. } in calls {
+            if matmul.is_some() {
+                self.name(spec);
+            } else if !self.compiled.contains_key(spec) && !missing.contains(&spec) {
                 missing.push(spec);
             }
         }
@@ -37,17 +46,28 @@ impl Kernels {
         }
         let kernels = self.device.compile(&missing, self.arch, &self.cache_dir)?;
         for (spec, kernel) in missing.into_iter().zip(kernels) {
-            let name = self.names.iter().position(|name| **name == spec.name).unwrap_or_else(|| {
-                self.names.push(spec.name.as_str().into());
-                self.names.len() - 1
-            });
-            self.compiled.insert(spec.clone(), (kernel, NameId(name)));
+            let name = self.name(spec);
+            self.compiled.insert(spec.clone(), (kernel, name));
         }
         Ok(())
     }
 
-    /// A kernel that was passed to [`Kernels::require`].
-    pub fn get(&self, spec: &KernelSpec) -> (Kernel, NameId) {
-        self.compiled[spec]
+    /// For a call that was passed to [`Kernels::require`].
+    pub fn get(&self, call: &Call) -> (Kernel, NameId) {
+        match self.products.get(call) {
+            Some(kernel) => (kernel, self.known_name(&call.kernel).expect("the call was required")),
+            None => self.compiled[&call.kernel],
+        }
+    }
+
+    fn known_name(&self, spec: &KernelSpec) -> Option<NameId> {
+        self.names.iter().position(|name| **name == spec.name).map(NameId)
+    }
+
+    fn name(&mut self, spec: &KernelSpec) -> NameId {
+        self.known_name(spec).unwrap_or_else(|| {
+            self.names.push(spec.name.as_str().into());
+            NameId(self.names.len() - 1)
+        })
     }
 }

@@ -20,6 +20,7 @@ mod model;
 mod options;
 mod partition;
 mod plan;
+mod products;
 mod profile;
 mod program;
 mod read_speed;

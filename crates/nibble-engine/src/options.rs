@@ -4,15 +4,17 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use nibble_device::DeviceInfo;
+use nibble_device::tuner::Tuning;
 use nibble_ops::{GemmMode, Target};
 use serde::{Serialize, Serializer};
 
-const NAMES: [&str; 11] = [
+const NAMES: [&str; 12] = [
     "graphs",
     "prefetch",
     "fusion",
     "batch_invariant",
     "gemm",
+    "tuning",
     "arch",
     "cache_dir",
     "stats_file",
@@ -41,6 +43,7 @@ pub struct Options {
     pub batch_invariant: bool,
     #[serde(serialize_with = "serialize_gemm")]
     pub gemm: GemmMode,
+    pub tuning: Tuning,
     #[serde(serialize_with = "serialize_arch")]
     pub arch: u32,
     /// Whether `arch=sm_80` was asked for, as opposed to being the GPU's own.
@@ -67,6 +70,7 @@ impl Options {
             fusion: true,
             batch_invariant: false,
             gemm: GemmMode::Invariant,
+            tuning: Tuning::Budget,
             arch,
             portable: false,
             cache_dir: default_cache_dir(),
@@ -91,6 +95,10 @@ impl Options {
                 options.set(name, value, arch).with_context(|| format!("bad value '{value}' for the option {key}"))?;
             }
         }
+        ensure!(
+            !options.batch_invariant || options.gemm != GemmMode::Tuned,
+            "batch_invariant=1 excludes gemm=tuned, whose bits follow the token count; use gemm=invariant or gemm=tree"
+        );
         let is_known = |key: &str| OTHER_VARIABLES.contains(&key) || by_variable.iter().any(|known| known.0 == key);
         let unknown = variables.iter().filter(|(key, _)| key.starts_with(PREFIX) && !is_known(key));
         let valid = NAMES.map(variable_of).join(", ");
@@ -105,6 +113,7 @@ impl Options {
             multiprocessors: device.multiprocessors,
             shared_per_block: limit(device.shared_per_block, PORTABLE_SHARED_PER_BLOCK),
             shared_per_multiprocessor: limit(device.shared_per_multiprocessor, PORTABLE_SHARED_PER_MULTIPROCESSOR),
+            memory_bytes_per_ns: device.memory_bytes_per_ns,
             warpgroup_mma: device.warpgroup_mma && !self.portable,
             prefetch: self.prefetch,
             fusion: self.fusion,
@@ -122,8 +131,15 @@ impl Options {
             "fail_capture" => self.fail_capture = switch(value)?,
             "gemm" => match value {
                 "invariant" => self.gemm = GemmMode::Invariant,
-                "tree" | "tuned" => bail!("it is not available in this version; the valid value is invariant"),
-                _ => bail!("the valid value is invariant"),
+                "tree" => self.gemm = GemmMode::Tree,
+                "tuned" => self.gemm = GemmMode::Tuned,
+                _ => bail!("valid values are invariant, tree and tuned"),
+            },
+            "tuning" => match value {
+                "budget" => self.tuning = Tuning::Budget,
+                "flat" => self.tuning = Tuning::Flat,
+                "off" => self.tuning = Tuning::Off,
+                _ => bail!("valid values are budget, flat and off"),
             },
             "arch" => {
                 self.portable = value == arch_name(PORTABLE_ARCH);
@@ -234,7 +250,9 @@ mod tests {
         assert!(error(&[("prefetc", "1")], &[]).contains("'prefetc'; the options are graphs, prefetch"));
         assert!(error(&[], &[("NIBBLE_GRAPHS", "yes")]).contains("'yes' for NIBBLE_GRAPHS: valid values are 1, 0"));
         assert!(error(&[("arch", "sm_75")], &[]).contains("sm_80 and the GPU's own, sm_90"));
-        assert!(error(&[("gemm", "tuned")], &[]).contains("not available"));
+        assert!(error(&[("gemm", "fast")], &[]).contains("invariant, tree and tuned"));
+        assert!(error(&[("tuning", "1")], &[]).contains("budget, flat and off"));
+        assert!(error(&[("gemm", "tuned")], &[("NIBBLE_BATCH_INVARIANT", "1")]).contains("excludes gemm=tuned"));
         assert!(error(&[("graph_cache", "0")], &[]).contains("from 1 up"));
         assert!(error(&[("stats_file", "/no/such/folder/stats")], &[]).contains("folder that exists"));
     }
@@ -257,6 +275,7 @@ mod tests {
             multiprocessors: 132,
             shared_per_block: 227 << 10,
             shared_per_multiprocessor: 228 << 10,
+            memory_bytes_per_ns: 0,
             warpgroup_mma: true,
         };
         let limits = |arch| {

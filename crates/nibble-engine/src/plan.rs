@@ -69,7 +69,7 @@ impl Plan {
         let mut stale = vec![base.is_none(); model.nodes.len()];
         let inputs = input_tensors(model, key, base, &mut stale);
         let replanned = replan(model, &inputs, base, &mut stale, resources.target)?;
-        resources.kernels.require(replanned.iter().flat_map(|(_, plan)| &plan.calls).map(|call| &call.kernel))?;
+        resources.kernels.require(replanned.iter().flat_map(|(_, plan)| &plan.calls))?;
 
         let mut nodes = base.map(|base| base.nodes.clone()).unwrap_or_default();
         let mut layout = base.map(|base| &base.layout);

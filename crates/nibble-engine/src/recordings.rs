@@ -137,7 +137,9 @@ impl Recorded {
     }
 }
 
-/// What a patch cannot change.
-fn sequence(launches: &[Launch]) -> impl Iterator<Item = (Kernel, bool)> {
-    launches.iter().map(|launch| (launch.kernel, launch.overlap))
+/// What a patch cannot change. That includes a library call's addresses, so new ones get a recording of their own.
+fn sequence(launches: &[Launch]) -> impl Iterator<Item = (Kernel, bool, Option<&[u8]>)> {
+    launches
+        .iter()
+        .map(|launch| (launch.kernel, launch.overlap, launch.kernel.library_index().map(|_| &*launch.params)))
 }

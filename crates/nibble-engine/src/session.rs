@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, Weak};
 use anyhow::{Context, Result};
 use nibble_device::Device;
 use nibble_graph::Graph;
-use nibble_ops::Target;
+use nibble_ops::{GemmMode, Target};
 
 use crate::faults::Faults;
 use crate::kernels::Kernels;
@@ -58,6 +58,9 @@ impl Session {
     pub fn new(device: Arc<dyn Device>, options: Options, host: Host) -> Result<Arc<Self>> {
         let info = device.info();
         let target = options.target(info);
+        if options.gemm == GemmMode::Tuned {
+            device.blas().context("gemm=tuned needs cuBLASLt, which the other values of gemm do not")?;
+        }
         let versions = Versions {
             name: info.name.clone(),
             arch: arch_name(info.arch),
@@ -67,7 +70,7 @@ impl Session {
         };
         let shared = Shared {
             target: target.clone(),
-            kernels: Kernels::new(device.clone(), target.arch, options.cache_dir.clone()),
+            kernels: Kernels::new(device.clone(), &options),
             faults: Faults::new(&device)?,
             arena: Arena::default(),
             profile: options.profile.is_some().then(Profile::new),
@@ -117,6 +120,7 @@ impl Session {
         // Counting happens while the device is busy.
         let mut counts = lock(&self.counts);
         counts.arena_bytes = shared.arena.bytes();
+        shared.kernels.products.update(&mut counts.tuner);
         let outcome = outcome?;
         let first_fallback = counts.add_step(&outcome, &program.binding.origins, &shared.kernels.names);
         drop(counts);

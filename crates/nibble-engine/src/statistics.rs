@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::{Serialize, Serializer};
 
 use crate::binding::Origin;
+use crate::products::TunerCounts;
 use crate::recordings::Outcome;
 use crate::{Declined, Options};
 
@@ -30,6 +31,7 @@ pub(crate) struct Counts {
     pub weight_bytes: usize,
     pub arena_bytes: usize,
     pub declined: Declined,
+    pub tuner: TunerCounts,
     /// By `NameId`.
     #[serde(serialize_with = "serialize_launched")]
     kernels: Vec<(Arc<str>, u64)>,

@@ -36,7 +36,9 @@ pub(crate) struct Hole {
 
 impl Template {
     pub fn new(call: Call, node: &ModelNode, target: &Target, kernels: &Kernels, faults: &mut Faults) -> Result<Self> {
-        let Call { kernel: spec, grid, threads, shared_bytes, args, early_reads, unless_same, traffic } = call;
+        let (kernel, name) = kernels.get(&call);
+        let Call { kernel: spec, grid, threads, shared_bytes, args, early_reads, unless_same, traffic, matmul: _ } =
+            call;
         ensure!(
             grid.iter().zip(MAX_GRID).all(|(&size, most)| size <= most),
             "the input is too large: {} would need a grid of {grid:?}, and the limit is {MAX_GRID:?}",
@@ -80,7 +82,6 @@ impl Template {
                 Arg::I64(value) => _ = params.word(value as u64),
             }
         }
-        let (kernel, name) = kernels.get(&spec);
         let (grid, threads, shared_bytes) = (grid.map(|size| size as u32), threads as u32, shared_bytes as u32);
         Ok(Self {
             launch: Launch { kernel, grid, threads, shared_bytes, overlap: false, params: params.finish() },
@@ -91,6 +92,10 @@ impl Template {
             name,
             traffic,
         })
+    }
+
+    pub fn calls_library(&self) -> bool {
+        self.launch.kernel.library_index().is_some()
     }
 
     /// Every buffer that must be alive while the launch runs, weights apart.

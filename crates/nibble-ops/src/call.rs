@@ -1,6 +1,7 @@
 //! A launch whose addresses are still symbolic.
 
-use nibble_device::{KernelSpec, TensorMap};
+use nibble_device::blas::Matmul;
+use nibble_device::{Address, KernelSpec, TensorMap};
 
 use crate::{Buffer, Place};
 
@@ -47,12 +48,29 @@ pub struct Call {
     pub unless_same: Option<(Place, Place)>,
     /// The bytes that it must move, as far as the host knows, for profiles.
     pub traffic: usize,
+    /// Makes this a call of the vendor's library. Of `kernel` only the name counts then, and `args` are the addresses
+    /// of [`nibble_device::blas::Operands`].
+    pub matmul: Option<Box<Matmul>>,
 }
 
 impl Call {
     pub fn new(kernel: KernelSpec, grid: [usize; 3], threads: usize) -> Self {
         let (args, early_reads) = (Vec::new(), Vec::new());
-        Self { kernel, grid, threads, shared_bytes: 0, args, early_reads, unless_same: None, traffic: 0 }
+        Self { kernel, grid, threads, shared_bytes: 0, args, early_reads, unless_same: None, traffic: 0, matmul: None }
+    }
+
+    pub fn library(matmul: Matmul) -> Self {
+        Self { matmul: Some(Box::new(matmul)), ..Self::new(KernelSpec::new("", "cublaslt_matmul"), [1; 3], 0) }
+    }
+
+    /// Where the W of a library call lies, if it is a constant.
+    pub fn constant_weights(&self) -> Option<Address> {
+        match self.matmul.as_ref().and(self.args.get(1))? {
+            Arg::Pointer { place: Some(Place { buffer: Buffer::Constant(address), offset }), .. } => {
+                Some(address + *offset as Address)
+            }
+            _ => None,
+        }
     }
 
     pub fn shared(mut self, bytes: usize) -> Self {

@@ -13,14 +13,16 @@ use super::context::{Context, Pinned};
 use super::driver::{self, GpuSummary, Version};
 use super::graph::{self, Recorded};
 use super::kernel::Gpu;
+use super::products::Products;
 use super::transfer::Uploader;
 use super::{Nvrtc, lock};
+use crate::blas::Blas;
 use crate::cache::Variant;
 use crate::pool::Pool;
 use crate::{Address, Device, DeviceInfo, Kernel, KernelSpec, Launch, MappedMemory, Recording, TensorMap};
 
 pub struct CudaDevice {
-    gpu: &'static Gpu,
+    pub(super) gpu: &'static Gpu,
     nvrtc: &'static Nvrtc,
     pool: Mutex<Pool>,
     uploader: Uploader,
@@ -37,9 +39,14 @@ impl CudaDevice {
             multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             shared_per_block: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             shared_per_multiprocessor: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)?,
+            // Kilohertz times bits, twice a cycle.
+            memory_bytes_per_ns: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?
+                * attribute(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?
+                / 4_000_000,
             warpgroup_mma: summary.arch == 90,
         };
-        let gpu = Gpu { context: Context::new(device, version)?, info, kernels: Default::default() };
+        let context = Context::new(device, version)?;
+        let gpu = Gpu { context, info, kernels: Default::default(), products: Default::default() };
         let gpu: &Gpu = Box::leak(Box::new(gpu));
         let pool = Mutex::new(Pool::new(summary.memory_bytes / 8));
         Ok(Self { gpu, nvrtc, pool, uploader: Uploader::new(&gpu.context) })
@@ -146,13 +153,25 @@ impl Device for CudaDevice {
         Ok(encoded.0)
     }
 
+    fn blas(&self) -> Result<&dyn Blas> {
+        static OPENING: Mutex<()> = Mutex::new(());
+        let _opening = lock(&OPENING);
+        if self.gpu.products.get().is_none() {
+            let products = Products::open(&self.gpu.context)?;
+            self.gpu.products.get_or_init(|| products);
+        }
+        Ok(self)
+    }
+
     fn launch(&self, launches: &[Launch]) -> Result<()> {
         let _bound = self.gpu.context.bind()?;
         launches.iter().try_for_each(|launch| self.gpu.launch(self.gpu.context.queue(), launch, true))
     }
 
     fn launch_timed(&self, launches: &[Launch]) -> Result<Vec<Duration>> {
-        graph::launch_timed(self.gpu, launches)
+        graph::time_spans(&self.gpu.context, launches.len(), |index, stream| {
+            self.gpu.launch(stream, &launches[index], false)
+        })
     }
 
     fn record(&self, launches: &[Launch]) -> Result<Box<dyn Recording>> {

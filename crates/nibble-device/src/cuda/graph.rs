@@ -61,6 +61,7 @@ impl Drop for Graph {
 }
 
 struct Node {
+    /// Null for a library call, which may add any number of nodes.
     raw: Handle<sys::CUgraphNode_st>,
     kernel: Kernel,
     overlap: bool,
@@ -79,7 +80,8 @@ impl Recorded {
             for launch in launches {
                 // Graphs have had programmatic edges since CUDA 12.3.
                 gpu.launch(stream, launch, gpu.context.driver.at_least(12, 3))?;
-                let raw = Handle(newest_node(&gpu.context, stream, &nodes)?);
+                let patchable = launch.kernel.library_index().is_none();
+                let raw = Handle(if patchable { newest_node(&gpu.context, stream, &nodes)? } else { null_mut() });
                 nodes.push(Node { raw, kernel: launch.kernel, overlap: launch.overlap });
             }
             Ok(())
@@ -129,19 +131,23 @@ impl Recording for Recorded {
     }
 }
 
-/// Runs the launches as a graph with events between them, so that the host's pace is not measured.
-pub fn launch_timed(gpu: &'static Gpu, launches: &[Launch]) -> Result<Vec<Duration>> {
-    let context = &gpu.context;
+/// Runs what `enqueue` puts on a stream for each of `count` spans, and returns their times. They run as one graph with
+/// events between them, so that the host's pace is not measured.
+pub fn time_spans(
+    context: &'static Context,
+    count: usize,
+    enqueue: impl Fn(usize, CUstream) -> Result<()>,
+) -> Result<Vec<Duration>> {
     let _bound = context.bind()?;
-    let events = (0..=launches.len()).map(|_| Event::new(context, CUevent_flags::CU_EVENT_DEFAULT));
+    let events = (0..=count).map(|_| Event::new(context, CUevent_flags::CU_EVENT_DEFAULT));
     let events = events.collect::<Result<Vec<_>>>()?;
     let mut graph = Graph::capture(context, |stream| {
         let as_node = CUevent_record_flags::CU_EVENT_RECORD_EXTERNAL as u32;
         // SAFETY: the events outlive the graph.
         let mark = |event: &Event| unsafe { call!(cuEventRecordWithFlags(event.raw(), stream, as_node)) };
         mark(&events[0])?;
-        launches.iter().zip(&events[1..]).try_for_each(|(launch, end)| {
-            gpu.launch(stream, launch, false)?;
+        events[1..].iter().enumerate().try_for_each(|(index, end)| {
+            enqueue(index, stream)?;
             mark(end)
         })
     })?;

@@ -3,12 +3,13 @@
 use std::ffi::CString;
 use std::mem;
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context as _, Result, ensure};
 use cudarc::driver::sys::{self, CUfunction_attribute as Attribute, CUgraphExec, CUgraphNode, CUstream};
 
 use super::context::{Context, Handle};
+use super::products::Products;
 use crate::table::{KernelTable, PaddedParams, Signature};
 use crate::{DeviceInfo, Launch};
 
@@ -17,6 +18,7 @@ pub struct Gpu {
     pub context: Context,
     pub info: DeviceInfo,
     pub kernels: KernelTable<Function>,
+    pub products: OnceLock<Products>,
 }
 
 pub struct Function {
@@ -27,7 +29,7 @@ pub struct Function {
 impl Gpu {
     pub fn load(&self, name: &str, cubin: &[u8]) -> Result<Function> {
         let (_bound, _no_capture) = (self.context.bind()?, self.context.capture());
-        let (mut module, mut raw, symbol) = (null_mut(), null_mut(), CString::new(name)?);
+        let (mut module, mut raw, symbol) = (null_mut(), null_mut(), CString::new(format!("nibble_{name}"))?);
         let (mut fixed_shared, mut max_threads, mut params) = (0, 0, None);
         // SAFETY: the image is a whole CUBIN, the pointers are valid, and the driver has each function called.
         unsafe {
@@ -60,6 +62,9 @@ impl Gpu {
 
     /// The context is current. The launch overlaps only if `may_overlap`.
     pub fn launch(&self, stream: CUstream, launch: &Launch, may_overlap: bool) -> Result<()> {
+        if let Some(index) = launch.kernel.library_index() {
+            return self.products.get().context("cuBLASLt is not loaded")?.launch(&self.context, stream, index, launch);
+        }
         let (function, mut params) = (self.check(launch)?, PaddedParams::new(launch));
         let mut overlap = sys::CUlaunchAttribute {
             id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,

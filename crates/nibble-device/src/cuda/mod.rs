@@ -1,4 +1,4 @@
-//! The CUDA device. The driver and NVRTC are loaded at run time, so building needs neither.
+//! The CUDA device. The driver, NVRTC and cuBLASLt are loaded at run time, so building needs none of them.
 
 /// Calls a driver function and turns a failure into an error that names it. Needs an `unsafe` block.
 macro_rules! call {
@@ -8,11 +8,13 @@ macro_rules! call {
 }
 
 mod context;
+mod cublaslt;
 mod device;
 mod driver;
 mod graph;
 mod kernel;
 mod nvrtc;
+mod products;
 mod search;
 mod transfer;
 

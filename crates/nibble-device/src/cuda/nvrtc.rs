@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use libloading::Library;
 
 use super::driver::Version;
-use super::search;
+use super::search::NVRTC;
 use crate::cache::{Recipe, Variant};
 use crate::sources;
 
@@ -42,7 +42,7 @@ pub struct Compiled {
 /// How to get an NVRTC that suits a driver for this major version of CUDA.
 pub fn cure(driver: Option<u32>) -> String {
     let package = if driver == Some(12) { "nvidia-cuda-nvrtc-cu12" } else { "'nvidia-cuda-nvrtc==13.*'" };
-    format!("Run `pip install --upgrade {package}`, or set {} to a libnvrtc or its folder", search::VARIABLE)
+    format!("Run `pip install --upgrade {package}`, or set {} to a libnvrtc or its folder", NVRTC.variable)
 }
 
 impl fmt::Display for Nvrtc {
@@ -59,7 +59,7 @@ impl Nvrtc {
             return Ok(nvrtc);
         }
         let mut refusal = None;
-        for path in search::candidates() {
+        for path in NVRTC.candidates() {
             let reason = match (Self::load(&path), driver) {
                 (Ok(nvrtc), Some(major)) if nvrtc.version.major > major => {
                     format!("{nvrtc} is newer than the NVIDIA driver, which supports CUDA {major}")
@@ -71,8 +71,8 @@ impl Nvrtc {
             };
             refusal.get_or_insert(reason);
         }
-        let reason = refusal.unwrap_or_else(|| match search::chosen() {
-            Some(path) => format!("no NVRTC at {}, where {} points", path.display(), search::VARIABLE),
+        let reason = refusal.unwrap_or_else(|| match NVRTC.chosen() {
+            Some(path) => format!("no NVRTC at {}, where {} points", path.display(), NVRTC.variable),
             None => {
                 "no NVRTC: libnvrtc is not among Python's packages, on the loader's path or in a CUDA toolkit".into()
             }

@@ -1,41 +1,69 @@
-//! Where NVRTC may be.
+//! Where NVRTC and cuBLASLt may be.
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-pub const VARIABLE: &str = "NVRTC_DYLIB_PATH";
-const NAMES: [&str; 2] = ["libnvrtc.so.13", "libnvrtc.so.12"];
+/// One of NVIDIA's libraries.
+pub struct Sought {
+    pub variable: &'static str,
+    names: [&'static str; 2],
+    /// Where its wheel for CUDA 12 puts it. Those for CUDA 13 share one folder.
+    wheel_folder: &'static str,
+}
+
+pub const NVRTC: Sought = Sought {
+    variable: "NVRTC_DYLIB_PATH",
+    names: ["libnvrtc.so.13", "libnvrtc.so.12"],
+    wheel_folder: "nvidia/cuda_nvrtc/lib",
+};
+pub const CUBLASLT: Sought = Sought {
+    variable: "CUBLASLT_DYLIB_PATH",
+    names: ["libcublasLt.so.13", "libcublasLt.so.12"],
+    wheel_folder: "nvidia/cublas/lib",
+};
+
+impl Sought {
+    /// What the user has chosen, which then is the only place to look.
+    pub fn chosen(&self) -> Option<PathBuf> {
+        variable(self.variable)
+    }
+
+    /// Libraries to try, best first. A bare name leaves the search to the loader.
+    pub fn candidates(&self) -> Vec<PathBuf> {
+        if let Some(path) = self.chosen() {
+            return if path.is_dir() { self.libraries_in([path]) } else { vec![path] };
+        }
+        let mut sites = sites_in_maps(&String::from_utf8_lossy(&fs::read("/proc/self/maps").unwrap_or_default()));
+        let python = env::current_exe().ok().filter(|program| has_prefix(program, "python"));
+        let python_prefix = python.and_then(|program| Some(program.parent()?.parent()?.to_owned()));
+        for prefix in [variable("VIRTUAL_ENV"), python_prefix].into_iter().flatten() {
+            sites.extend(entries(&prefix.join("lib"), "python").into_iter().map(|folder| folder.join("site-packages")));
+        }
+        let wheels = sites.iter().flat_map(|site| ["nvidia/cu13/lib", self.wheel_folder].map(|sub| site.join(sub)));
+        let toolkits = variable("CUDA_HOME").into_iter().chain(["/usr/local/cuda".into()]);
+        let toolkits = toolkits.flat_map(|root| ["lib64", "lib"].map(|sub| root.join(sub)));
+        let mut candidates = Vec::new();
+        for path in
+            [self.libraries_in(wheels), self.names.map(PathBuf::from).into(), self.libraries_in(toolkits)].concat()
+        {
+            if !candidates.contains(&path) {
+                candidates.push(path);
+            }
+        }
+        candidates
+    }
+
+    fn libraries_in(&self, folders: impl IntoIterator<Item = PathBuf>) -> Vec<PathBuf> {
+        folders
+            .into_iter()
+            .flat_map(|folder| self.names.map(|name| folder.join(name)))
+            .filter(|path| path.exists())
+            .collect()
+    }
+}
 
 fn variable(name: &str) -> Option<PathBuf> {
     env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
-}
-
-/// What the user has chosen, which then is the only place to look.
-pub fn chosen() -> Option<PathBuf> {
-    variable(VARIABLE)
-}
-
-/// Libraries to try, best first. A bare name leaves the search to the loader.
-pub fn candidates() -> Vec<PathBuf> {
-    if let Some(path) = chosen() {
-        return if path.is_dir() { libraries_in([path]) } else { vec![path] };
-    }
-    let mut sites = sites_in_maps(&String::from_utf8_lossy(&fs::read("/proc/self/maps").unwrap_or_default()));
-    let python = env::current_exe().ok().filter(|program| has_prefix(program, "python"));
-    let python_prefix = python.and_then(|program| Some(program.parent()?.parent()?.to_owned()));
-    for prefix in [variable("VIRTUAL_ENV"), python_prefix].into_iter().flatten() {
-        sites.extend(entries(&prefix.join("lib"), "python").into_iter().map(|folder| folder.join("site-packages")));
-    }
-    let wheels = sites.iter().flat_map(|site| ["nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib"].map(|sub| site.join(sub)));
-    let toolkits = variable("CUDA_HOME").into_iter().chain(["/usr/local/cuda".into()]);
-    let toolkits = toolkits.flat_map(|root| ["lib64", "lib"].map(|sub| root.join(sub)));
-    let mut candidates = Vec::new();
-    for path in [libraries_in(wheels), NAMES.map(PathBuf::from).into(), libraries_in(toolkits)].concat() {
-        if !candidates.contains(&path) {
-            candidates.push(path);
-        }
-    }
-    candidates
 }
 
 /// The package folders from which this process has loaded libraries, those with ONNX Runtime or this plugin first.
@@ -46,10 +74,6 @@ fn sites_in_maps(maps: &str) -> Vec<PathBuf> {
     let mut sites: Vec<_> = files.iter().filter_map(|file| Path::new(file).ancestors().find(is_site)).collect();
     sites.dedup();
     sites.into_iter().map(Path::to_owned).collect()
-}
-
-fn libraries_in(folders: impl IntoIterator<Item = PathBuf>) -> Vec<PathBuf> {
-    folders.into_iter().flat_map(|folder| NAMES.map(|name| folder.join(name))).filter(|path| path.exists()).collect()
 }
 
 fn has_prefix(path: &Path, prefix: &str) -> bool {

@@ -1,6 +1,7 @@
 //! Whole steps on the emulator: plans, recordings, faults and claims.
 
 mod harness;
+mod library;
 mod spy;
 
 use std::sync::Arc;

@@ -1,4 +1,4 @@
-//! Counts the engine's allocations apart from the emulator's, and makes patches fail on demand.
+//! Counts the engine's allocations apart from the emulator's, makes patches fail on demand, and lends it a library.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -7,7 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use nibble_device::blas::Blas;
 use nibble_device::{Address, Device, DeviceInfo, Kernel, KernelSpec, Launch, MappedMemory, Recording, TensorMap};
+
+use crate::library;
 
 thread_local! {
     pub static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
@@ -63,12 +66,22 @@ impl Device for Spy<Arc<dyn Device>> {
         zero(to: Address, bytes: usize) -> Result<()>;
         compile(specs: &[&KernelSpec], arch: u32, cache_dir: &Path) -> Result<Vec<Kernel>>;
         encode_tensor_map(base: Address, map: &TensorMap) -> Result<[u8; 128]>;
-        launch(launches: &[Launch]) -> Result<()>;
         launch_timed(launches: &[Launch]) -> Result<Vec<Duration>>;
         synchronize() -> Result<()>;
     }
 
+    fn blas(&self) -> Result<&dyn Blas> {
+        Ok(&library::BLAS)
+    }
+
+    fn launch(&self, launches: &[Launch]) -> Result<()> {
+        uncounted(|| library::launch(&*self.0, launches))
+    }
+
     fn record(&self, launches: &[Launch]) -> Result<Box<dyn Recording>> {
+        if launches.iter().any(|launch| launch.kernel.library_index().is_some()) {
+            return Ok(Box::new(library::Listed(launches.into())));
+        }
         Ok(Box::new(Spy(self.0.record(launches)?)))
     }
 }
