@@ -7,10 +7,12 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper
 
+from support.generation import reference_logits
 from support.models import TINY
 from support.program import ORT_PACKAGE, copy_model, with_foreign_operator
 
@@ -62,6 +64,42 @@ def test_sampling_follows_the_seed(cli, talker):
     first, again, other = (answer(cli, talker, "-p", "t5", "--temperature", 1, "--seed", seed) for seed in (1, 1, 2))
     assert first == again != other
     assert answer(cli, talker, "-p", "t5", "--temperature", 1, "--top-k", 1) == answer(cli, talker, "-p", "t5")
+
+
+def lines(cli, folder, path, requests, *arguments):
+    path.write_text("".join(json.dumps(request) + "\n" for request in requests))
+    output = cli.run("generate", folder, "--prompts", path, "-o", "batch_invariant=1", *arguments).stdout
+    return [json.loads(line) for line in output.splitlines()]
+
+
+def test_samples_and_logprobs_do_not_depend_on_the_batch_and_can_be_scored_again(cli, talker, tmp_path):
+    path, sampled = tmp_path / "prompts.jsonl", ("--logprobs", "--tokens", 6, "--temperature", 1, "--seed", 7)
+    requests = [{"prompt": "t5", "id": "a"}, {"prompt": "t5", "seed": 8}, {"prompt": "t6 t7 " * 6, "system": "t8"}]
+    # The first answer ends early, while the others go on.
+    unbounded = json.loads(cli.run("generate", talker, "-p", "t5", "-o", "batch_invariant=1", *sampled).stdout)
+    configure(talker, eos_token_id=[unbounded["tokens"][2]])
+    together = lines(cli, talker, path, requests, *sampled)
+    assert [(len(line["tokens"]), line["finished"]) for line in together] == [(3, True), (6, False), (6, False)]
+    assert (together[0]["id"], together[0]["logprobs"]) == ("a", unbounded["logprobs"][:3])
+    assert together[0]["text"].split() == unbounded["text"].split()[:2]
+    assert lines(cli, talker, path, requests[::-1], *sampled, "--batch", 1) == together[::-1]
+    unscored = [{key: value for key, value in line.items() if key != "logprobs"} for line in together]
+    assert lines(cli, talker, path, unscored, "--score", "--prefill-chunk", 11) == together
+
+
+def test_logprobs_are_those_of_the_cpu_provider(cli, talker, tmp_path):
+    (line,) = lines(cli, talker, tmp_path / "prompts.txt", [{"prompt": "t5 t6"}], "--raw", "--logprobs", "--tokens", 4)
+    logits = reference_logits(talker, np.array([[5, 6, *line["tokens"][:-1]]]), [5])[0, 1:].astype(np.float64)
+    expected = logits[range(4), line["tokens"]] - np.log(np.exp(logits).sum(-1))
+    np.testing.assert_allclose(line["logprobs"], expected, atol=0.02)
+
+
+def test_a_bad_prompt_is_named_before_anything_runs(cli, talker, tmp_path):
+    path = tmp_path / "prompts"
+    path.write_text('{"prompt": "t5", "tokens": [1]}\n{"prompt": "t5", "tokens": [99999]}')
+    assert "prompt 2: the token 99999" in cli.error("generate", talker, "--prompts", path, "--score")
+    path.write_bytes("t5\r\n\r\nt6\r\n".encode("utf-16"))
+    assert 'prompt 1: it has no "tokens"' in cli.error("generate", talker, "--prompts", path, "--score")
 
 
 def test_generation_stops_at_an_end_token_or_the_end_of_the_context(cli, talker):

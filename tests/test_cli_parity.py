@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 from support.generation import reference_logits
+from support.models import DECODERS
 from support.program import DIFFERENT, copy_model
 
 SHORT = ("--prompt-length", 5, "--tokens", 6)
@@ -55,6 +56,26 @@ def test_the_real_model_matches_for_64_tokens_on_three_prompts(cli, demo_model):
     assert_agreed(report, 64)
     assert len(report["prompts"]) == 3
     assert "Paris" in report["prompts"][0]["text"]
+
+
+def assert_invariant(report, rows):
+    assert report["passed"]
+    assert report["stats"]["options"]["batch_invariant"]
+    assert [(check["rows"], check["identical_rows"]) for check in report["prompts"][0]["checks"]] == [(rows, rows)] * 6
+
+
+def test_invariance_holds(cli, tiny):
+    assert_invariant(cli.report("parity", tiny, "--invariance", "--prompt-length", 14, "-n", 3, "--batch", 9), 16)
+
+
+def test_invariance_fails_in_the_default_mode(cli, seeded):
+    flags = ("--invariance", "--prompt-length", 10, "-n", 1, "--batch", 2, "-o", "batch_invariant=0")
+    assert "first difference" in cli.run("parity", seeded(DECODERS["qwen3"][0]), *flags, status=DIFFERENT).stdout
+
+
+@pytest.mark.gpu
+def test_invariance_holds_on_the_real_model(cli, demo_model):
+    assert_invariant(cli.report("parity", demo_model, "--invariance"), 363)
 
 
 def test_a_corrupted_weight_fails_on_the_real_model(cli, demo_model, tmp_path):

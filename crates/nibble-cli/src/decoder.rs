@@ -1,6 +1,7 @@
 //! Feeds a batch of sequences through a session, step by step, and keeps their cache.
 
 use std::collections::BTreeMap;
+use std::iter::repeat;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -32,7 +33,9 @@ pub struct Decoder<'s> {
     batch: usize,
     capacity: usize,
     /// The tokens that each sequence has had.
-    length: usize,
+    lengths: Vec<usize>,
+    /// The tokens that each sequence had in the last step, without padding.
+    taken: Vec<usize>,
     /// By the number of tokens that a step takes.
     steps: BTreeMap<usize, Step<'s>>,
     /// In the order of the signature's states. When bound, past and present share one tensor.
@@ -56,9 +59,9 @@ impl<'s> Decoder<'s> {
     pub fn new(session: &'s Session<'s>, style: Style, batch: usize, capacity: usize) -> Result<Self> {
         session.model.check_length(capacity)?;
         let signature = &session.model.signature;
-        let (steps, state) = (BTreeMap::new(), Vec::new());
+        let (steps, state, lengths, taken) = (BTreeMap::new(), Vec::new(), vec![0; batch], Vec::new());
         let mut decoder =
-            Self { session, signature, style, batch, capacity, length: 0, steps, state, mask: None, logits: None };
+            Self { session, signature, style, batch, capacity, lengths, taken, steps, state, mask: None, logits: None };
         let allocate_mask = |port: &Port| decoder.exchange().allocate(port.dtype, &[batch, capacity]);
         decoder.mask = signature.mask.as_ref().map(allocate_mask).transpose()?;
         decoder.allocate_state()?;
@@ -67,7 +70,7 @@ impl<'s> Decoder<'s> {
 
     /// Starts new sequences. Bound buffers keep their addresses.
     pub fn reset(&mut self) -> Result<()> {
-        self.length = 0;
+        self.lengths.fill(0);
         if self.style == Style::Plain {
             return self.allocate_state();
         }
@@ -75,21 +78,44 @@ impl<'s> Decoder<'s> {
         recurrent.try_for_each(|(_, tensor)| tensor.zero())
     }
 
-    /// Feeds prompts of equal length, a row each. Returns the time spent in ONNX Runtime.
+    /// Feeds the first prompts, a row each, and returns the time spent in ONNX Runtime. Their lengths may differ if
+    /// the model [`Signature::takes_padding`].
     ///
     /// A single prompt goes in chunks, which bounds the memory for logits and intermediates. A batch goes whole,
     /// as ONNX Runtime's attention takes several tokens for several sequences only in the first step.
     pub fn prefill(&mut self, prompts: &[Vec<u32>], chunk: usize) -> Result<Duration> {
         match prompts {
             [prompt] => prompt.chunks(chunk).map(|ids| self.step(ids)).sum(),
-            _ => self.step(&prompts.concat()),
+            _ => {
+                let taken: Vec<_> = prompts.iter().map(Vec::len).collect();
+                let width = taken.iter().copied().max().unwrap_or(0);
+                let padded = prompts.iter().flat_map(|prompt| prompt.iter().copied().chain(repeat(0)).take(width));
+                self.advance(&padded.collect::<Vec<_>>(), taken)
+            }
         }
     }
 
     /// Feeds `[batch, tokens]` ids. Returns the time spent in ONNX Runtime.
     pub fn step(&mut self, ids: &[u32]) -> Result<Duration> {
+        self.advance(ids, vec![ids.len() / self.batch; self.batch])
+    }
+
+    /// Feeds a token to each sequence that goes on. The others keep their lengths, and their state becomes junk.
+    pub fn step_some(&mut self, ids: &[Option<u32>]) -> Result<Duration> {
+        let taken = ids.iter().map(|id| usize::from(id.is_some())).collect();
+        self.advance(&ids.iter().map(|id| id.unwrap_or(0)).collect::<Vec<_>>(), taken)
+    }
+
+    pub fn lengths(&self) -> &[usize] {
+        &self.lengths
+    }
+
+    /// Of each row of `ids`, the first `taken` count.
+    fn advance(&mut self, ids: &[u32], taken: Vec<usize>) -> Result<Duration> {
         let tokens = ids.len() / self.batch;
-        assert!(tokens > 0 && self.length + tokens <= self.capacity, "a step fits the cache");
+        self.lengths.iter_mut().zip(&taken).for_each(|(length, taken)| *length += taken);
+        self.taken = taken;
+        assert!(tokens > 0 && self.lengths.iter().all(|&length| length <= self.capacity), "a step fits the cache");
         let mut step = match self.steps.remove(&tokens) {
             Some(step) => step,
             None => self.new_step(tokens)?,
@@ -102,23 +128,36 @@ impl<'s> Decoder<'s> {
             None => self.run_plain(&step)?,
         });
         let time = start.elapsed();
-        self.length += tokens;
         self.steps.insert(tokens, step);
         Ok(time)
     }
 
     /// The logits after the last token of each sequence.
     pub fn logits(&self) -> Result<Logits> {
-        let logits = self.logits.as_ref().context("no step has run")?;
+        let (logits, tokens) = self.last_step()?;
         let width = self.signature.logits_width;
-        let tokens = logits.shape.iter().product::<usize>() / (self.batch * width);
         Logits::read(logits.dtype, self.batch, width, |bytes| {
             if tokens == 1 {
                 return logits.read(bytes);
             }
             let mut rows = bytes.chunks_mut(logits.dtype.bytes(width)).enumerate();
-            rows.try_for_each(|(row, bytes)| logits.view(((row + 1) * tokens - 1) * width, &[width])?.read(bytes))
+            let last = |row: usize| row * tokens + self.taken[row] - 1;
+            rows.try_for_each(|(row, bytes)| logits.view(last(row) * width, &[width])?.read(bytes))
         })
+    }
+
+    /// One of the last step's rows of logits for one sequence.
+    pub fn logits_at(&self, sequence: usize, token: usize) -> Result<Logits> {
+        let (logits, tokens) = self.last_step()?;
+        let width = self.signature.logits_width;
+        let row = logits.view((sequence * tokens + token) * width, &[width])?;
+        Logits::read(logits.dtype, 1, width, |bytes| row.read(bytes))
+    }
+
+    /// The logits, and how many rows of them a sequence has.
+    fn last_step(&self) -> Result<(&Tensor, usize)> {
+        let logits = self.logits.as_ref().context("no step has run")?;
+        Ok((logits, logits.shape.iter().product::<usize>() / (self.batch * self.signature.logits_width)))
     }
 
     fn exchange(&self) -> &'s Location {
@@ -173,10 +212,11 @@ impl<'s> Decoder<'s> {
 
     fn write_inputs(&self, step: &mut Step<'s>, ids: &[u32]) -> Result<()> {
         let tokens = ids.len() / self.batch;
-        let length = self.length + tokens;
+        let length = self.lengths.iter().copied().max().unwrap_or(0);
         step.ids.write_integers(ids.iter().map(|&id| id as usize))?;
         if let Some(positions) = &step.positions {
-            positions.write_integers((self.length..length).cycle().take(positions.shape.iter().product()))?;
+            let plane = self.lengths.iter().flat_map(|length| (length.saturating_sub(tokens)..).take(tokens));
+            positions.write_integers(plane.cycle().take(positions.shape.iter().product()))?;
         }
 
         let mut rebind = self.exchange().is_host() || step.mask.is_none();
@@ -192,7 +232,9 @@ impl<'s> Decoder<'s> {
                     room.view(0, &[self.batch, width])?
                 }
             };
-            mask.write_integers((0..self.batch).flat_map(|_| (0..width).map(|column| usize::from(column < length))))?;
+            mask.write_integers(
+                self.lengths.iter().flat_map(|&own| (0..width).map(move |column| usize::from(column < own))),
+            )?;
             step.mask = Some(mask);
         }
 

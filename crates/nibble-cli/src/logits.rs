@@ -43,7 +43,7 @@ impl Logits {
     }
 
     pub fn finite(self) -> Result<Self> {
-        ensure!(all_finite(&self.values), "the logits are not finite: the weights are damaged, or fp16 overflowed");
+        finite(&self.values)?;
         Ok(self)
     }
 
@@ -51,6 +51,18 @@ impl Logits {
     pub fn greedy(&self) -> Vec<u32> {
         self.rows().map(argmax).collect()
     }
+}
+
+pub fn finite(values: &[f32]) -> Result<&[f32]> {
+    ensure!(all_finite(values), "the logits are not finite: the weights are damaged, or fp16 overflowed");
+    Ok(values)
+}
+
+/// The natural logarithm of a token's softmax. A function of the row's bits alone.
+pub fn log_probability(row: &[f32], token: u32) -> f64 {
+    let best = f64::from(row[argmax(row) as usize]);
+    let shifted = |logit: f32| f64::from(logit) - best;
+    shifted(row[token as usize]) - row.iter().map(|&logit| shifted(logit).exp()).sum::<f64>().ln()
 }
 
 pub fn all_finite(values: &[f32]) -> bool {

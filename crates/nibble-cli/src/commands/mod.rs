@@ -2,9 +2,11 @@
 
 pub mod ab;
 mod agreement;
+mod answers;
 pub mod bench;
 pub mod generate;
 pub mod inspect;
+mod invariance;
 mod kernel_times;
 pub mod parity;
 

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 
 use super::agreement::{Agreement, Bounds};
+use super::invariance;
 use crate::args::{Case, Common, Setting, count};
 use crate::decoder::{Decoder, PREFILL_CHUNK, Style};
 use crate::model::Model;
@@ -41,6 +42,9 @@ pub struct Args {
     /// Demand equal bits
     #[arg(long)]
     exact: bool,
+    /// Check that a sequence's logits keep their bits in a batch, in chunks and in other caches
+    #[arg(long, conflicts_with_all = ["against", "against_options", "reference_model", "exact", "style", "prefill_chunk"])]
+    invariance: bool,
     /// A prompt; may be repeated [default: three questions, or seeded ids if there is no tokenizer]
     #[arg(short, long = "prompt", value_name = "TEXT", allow_hyphen_values = true)]
     prompts: Vec<String>,
@@ -68,10 +72,10 @@ pub struct Args {
 #[derive(clap::Args)]
 #[group(id = "seeded", conflicts_with = "prompts")]
 struct Seeded {
-    /// Use seeded token ids, this many sequences [default: 1]
+    /// Use seeded token ids, this many sequences [default: 1, or 17 with --invariance]
     #[arg(long, value_name = "N", value_parser = count)]
     batch: Option<usize>,
-    /// Use seeded token ids, this many a sequence [default: 32]
+    /// Use seeded token ids, this many a sequence [default: 32, or 300 with --invariance]
     #[arg(long, value_name = "N", value_parser = count)]
     prompt_length: Option<usize>,
     /// Use token ids from this seed [default: 0]
@@ -109,6 +113,13 @@ struct Prompt {
 pub fn run(args: &Args) -> Result<bool> {
     let against = args.against.unwrap_or(if args.exact { Reference::Nibble } else { Reference::Cpu });
     let model = args.common.open_model()?;
+    if args.invariance {
+        let prompts = prompts(args, &model)?.0.into_iter().map(|mut prompt| (prompt.label, prompt.ids.swap_remove(0)));
+        let batch = args.seeded.batch.unwrap_or(invariance::BATCH);
+        let report = invariance::run(&args.common, &model, prompts.collect(), args.tokens, batch)?;
+        super::print(&report, args.json)?;
+        return Ok(report.passed);
+    }
     let other_model = args.reference_model.as_deref().map(Model::open).transpose()?;
     let source = other_model.as_ref().unwrap_or(&model);
     let (width, reference_width) = (model.signature.logits_width, source.signature.logits_width);
@@ -145,8 +156,11 @@ pub fn run(args: &Args) -> Result<bool> {
 fn prompts(args: &Args, model: &Model) -> Result<(Vec<Prompt>, Option<Tokenizer>)> {
     let Seeded { batch, prompt_length, seed } = args.seeded;
     let asked_for_ids = batch.is_some() || prompt_length.is_some() || seed.is_some();
-    if asked_for_ids || (args.prompts.is_empty() && !Tokenizer::exists_for(model)) {
-        let case = Case { batch: batch.unwrap_or(1), prompt_length: prompt_length.unwrap_or(32) };
+    if asked_for_ids || (args.prompts.is_empty() && (args.invariance || !Tokenizer::exists_for(model))) {
+        let case = match args.invariance {
+            true => Case { batch: 1, prompt_length: prompt_length.unwrap_or(invariance::PROMPT_LENGTH) },
+            false => Case { batch: batch.unwrap_or(1), prompt_length: prompt_length.unwrap_or(32) },
+        };
         model.check_length(case.prompt_length)?;
         let ids = model.seeded_prompt(case, seed.unwrap_or(0));
         return Ok((vec![Prompt { label: format!("{case} seeded ids"), ids }], None));

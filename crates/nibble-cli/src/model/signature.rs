@@ -89,6 +89,12 @@ impl Signature {
         ports.any(|port| port.dtype == DataType::BF16)
     }
 
+    /// Whether prompts of different lengths can share their first step, padded on the right.
+    pub fn takes_padding(&self) -> bool {
+        let keeps_rows = |state: &State| matches!(state.kind, StateKind::Cache { evicting: false, .. });
+        self.mask.is_some() && !self.pruned && self.states.iter().all(keeps_rows)
+    }
+
     /// The bytes of all state with room for `capacity` tokens a sequence.
     pub fn state_bytes(&self, batch: usize, capacity: usize) -> usize {
         self.states.iter().map(|state| state.bytes(batch, capacity)).sum()

@@ -1,12 +1,14 @@
 //! From a prompt to token ids, and from logits back to text.
 
 mod chat;
+mod requests;
 mod sampling;
 
 use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use chat::ChatTemplate;
+pub use requests::{Request, read_requests};
 pub use sampling::{Sampler, Sampling};
 
 use crate::model::{Model, files};

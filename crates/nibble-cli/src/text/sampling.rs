@@ -20,6 +20,12 @@ pub struct Sampling {
     seed: u64,
 }
 
+impl Sampling {
+    pub fn with_seed(self, seed: Option<u64>) -> Self {
+        Self { seed: seed.unwrap_or(self.seed), ..self }
+    }
+}
+
 pub struct Sampler {
     settings: Sampling,
     random: fastrand::Rng,
