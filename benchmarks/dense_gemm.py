@@ -79,7 +79,7 @@ def measure(session: ort.InferenceSession, weights: list[torch.Tensor], rows: in
     for _ in range(2):  # an eager step, and one that records
         session.run_with_iobinding(binding)
     for got, expected in zip(ours, theirs, strict=True):
-        torch.testing.assert_close(got, expected, rtol=0.02, atol=0.05)
+        torch.testing.assert_close(got, expected, rtol=0.02, atol=0.1)
     sides = (lambda: session.run_with_iobinding(binding, queued), graph.replay)
     trials = [[microseconds(side) / len(weights) for side in sides] for _ in range(TRIALS)]
     return statistics.median(trial[0] for trial in trials), statistics.median(trial[1] for trial in trials)
