@@ -25,6 +25,7 @@ mod strided;
 mod target;
 mod tensor;
 mod tree;
+mod tuned;
 mod types;
 mod views;
 

@@ -6,7 +6,7 @@ use nibble_graph::schema::Gemm;
 use nibble_graph::{Graph, Node};
 
 use crate::strided::{Axes, blocks, broadcast_shape};
-use crate::{Call, GemmMode, Op, Planner, Tensor, c_type, tree};
+use crate::{Call, GemmMode, Op, Planner, Tensor, c_type, tree, tuned};
 
 const THREADS: usize = 128;
 const TILE: usize = 64;
@@ -82,6 +82,10 @@ impl Op for Gemm {
         if self.tree || planner.target.gemm == GemmMode::Tree {
             let (a, b, y) = (a.for_tree(&batch)?, b.for_tree(&batch)?, output.address()?);
             return tree::Product { a, b, k, batch, c, y, alpha: self.alpha, beta: self.beta }.plan(planner);
+        }
+        if planner.target.gemm == GemmMode::Tuned && k * output.count() > 0 {
+            let (a, b, c, y, alpha, beta) = (&a.0, &b.0, c.as_ref(), &output, self.alpha, self.beta);
+            return tuned::Product { batch: &batch, a, b, c, y, alpha, beta }.plan(planner);
         }
 
         let kernel = KernelSpec::new("dense/matmul.cu", "matmul")
