@@ -46,9 +46,10 @@ def test_language_model_head(each_arch):
     assert "int4_gemv_splitk_pf" in case.check(each_arch).kernels()
 
 
-@pytest.mark.parametrize("count", [1, 600])
+@pytest.mark.parametrize("count", [1, 600, 2048])
 def test_dense_projection(each_arch, count):
-    assert matmul((count,), 4096, 2048).check(each_arch).kernels("dense_gem")
+    """With 2,048 rows the tensor cores lag behind the warps, which shows a fragment that is overwritten too soon."""
+    assert matmul((count,), 3584, 4608, BF16).check(each_arch).kernels("dense_gem")
 
 
 @pytest.mark.parametrize(

@@ -263,7 +263,8 @@ DEVICE void arrive(const Params& p, const Cursor& at, Shared& shared) {
 
 NIBBLE_KERNEL(kThreads, kHead <= 128 ? 2 : 1) {
   release_next();
-  const u32 started = clock_now();
+  preload(p);
+  const u32 started = nanoseconds();
   const int warp = shuffle(int(threadIdx.x) / kWarp, 0), lane = threadIdx.x % kWarp;
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const bool faulted = p.problem.fault->raised;

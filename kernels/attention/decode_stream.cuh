@@ -27,17 +27,11 @@ struct Stages {
 
 class Stream {
  public:
-  // Fills the ring. A block that starts early also brings the tiles after those into L2.
+  // Fills the ring.
   DEVICE Stream(const Problem& problem, const Schedule& schedule, Stages& stages, const Cursor& start, int warp)
       : problem_(problem), schedule_(schedule), stages_(stages), ahead_{start}, warp_(warp) {
 #pragma unroll 1
     for (int stage = 0; stage < kStages; ++stage) request();
-#if NIBBLE_ARCH >= 90
-    Position further = ahead_;
-#pragma unroll 1
-    for (int i = 0; kFused && i < LOOK_AHEAD && !further.at.done(); ++i, further.advance(problem, schedule))
-      if (const int bytes = run_bytes(further); bytes && elect_one()) prefetch_bulk(run_of(further), bytes);
-#endif
   }
 
   // Refills the stage that was taken longest ago, with which the whole block must be done.

@@ -17,7 +17,7 @@ struct Params {
 
 constexpr int kWarps = 8, kQueries = 16 * kWarps, kThreads = kWarps * kWarp + kWarpgroup, kStages = STAGES;
 constexpr int kPanels = kHead / 64, kPanelBytes = kKeys * 128, kHeadSteps = kHead / 16, kKeySteps = kKeys / 16;
-constexpr int kTurnBarriers = 1, kOwnBarriers = 3;  // one of each for each warpgroup
+constexpr int kZeroedBarrier = 1, kTurnBarriers = 2;  // one turn barrier for each warpgroup
 
 struct Shared {
   u8 tiles[2][kStages][kPanels][kPanelBytes];  // keys, then values
@@ -73,12 +73,8 @@ struct Consumer {
   float scores[kKeys / 2], sums[kHead / 2];
   float maximum[2], totals[2], factors[2];
 
-  DEVICE void await_turn() const {
-    if (PING_PONG) named_sync(kTurnBarriers + group, 2 * kWarpgroup);
-  }
-  DEVICE void pass_turn() const {
-    if (PING_PONG) named_arrive(kTurnBarriers + 1 - group, 2 * kWarpgroup);
-  }
+  DEVICE void await_turn() const { named_sync(kTurnBarriers + group, 2 * kWarpgroup); }
+  DEVICE void pass_turn() const { named_arrive(kTurnBarriers + 1 - group, 2 * kWarpgroup); }
 
   DEVICE void release(Side side, Slot<kStages>& slot) const {
     if (lane == 0) barrier_arrive(&shared.empty[side][slot.index]);
@@ -91,10 +87,10 @@ struct Consumer {
   DEVICE void await_values(int rows) const {
     barrier_await(&shared.full[kValueSide][value_slot.index], value_slot.parity);
     if (rows >= kKeys) return;
-    for (int i = larger(rows, 0) * 8 + threadIdx.x % kWarpgroup; i < kKeys * 8; i += kWarpgroup)
+    for (int i = larger(rows, 0) * 8 + threadIdx.x; i < kKeys * 8; i += 2 * kWarpgroup)
       for (auto& panel : shared.tiles[kValueSide][value_slot.index]) reinterpret_cast<Vector*>(panel)[i] = Vector{};
     fence_async();
-    named_sync(kOwnBarriers + group, kWarpgroup);
+    named_sync(kZeroedBarrier, 2 * kWarpgroup);
   }
 
   DEVICE void start_scores() {

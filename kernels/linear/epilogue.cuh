@@ -24,11 +24,15 @@ struct Output {
   i64 residual_stride;  // in pairs
   int tokens, width;
 
-  // The same, with tokens counted from `first`. Addresses that follow from it are worked out only when they are used.
-  DEVICE Output from_token(int first) const {
-    const int own_width = opaque(width);
-    return {y + i64(first) * own_width,   bias,           residual + first * residual_stride,
-            opaque(int(residual_stride)), tokens - first, own_width};
+  // The part for a run of tokens. Addresses that follow from it are worked out only when they are used.
+  DEVICE Output of_tokens(Range run) const {
+    const int own_width = opaque(width), own_stride = opaque(int(residual_stride));
+    return {y + i64(run.begin) * own_width,
+            bias,
+            residual + run.begin * residual_stride,
+            own_stride,
+            run.size(),
+            own_width};
   }
 
   DEVICE int pairs() const { return kGate ? width : (width + 1) / 2; }

@@ -35,7 +35,7 @@ DEVICE void request_x(const Params& p, const Piece& piece, Stage& stage, int uni
 #pragma unroll
   for (int first = 0; first < kTokens; first += kThreads / kRowChunks) {
     const int row = first + threadIdx.x / kRowChunks, token = piece.first_token + row;
-    const bool valid = token < p.work.out.tokens && input < p.k;
+    const bool valid = token < piece.end_token && input < p.k;
     copy_async(&stage.x[row][c ^ row % 8], p.x + (valid ? token * p.x_stride + input : 0), valid);
   }
 }

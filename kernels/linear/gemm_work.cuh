@@ -1,6 +1,7 @@
 // What the two tiled matmuls share: their pieces of work, their order of summation, and their way out.
 //
-// Parameters: TOKENS and WARPS * WARP_TILES * 16 rows make the block's output tile; STAGES; COMBINE.
+// Parameters: TOKENS and WARPS * WARP_TILES * 16 rows make the block's output tile; STAGES; COMBINE;
+// CLUSTER, the neighbouring blocks that take the same tokens and slices of neighbouring rows.
 //
 // K is cut into `slices`. Each is summed from zero in ascending steps, and they are added in ascending order, so the
 // bits depend on K and `slices` alone.
@@ -9,7 +10,7 @@
 #include "linear/epilogue.cuh"
 
 constexpr int kTokens = TOKENS, kWarps = WARPS, kWarpTiles = WARP_TILES, kBlockTiles = kWarps * kWarpTiles;
-constexpr int kStages = STAGES;
+constexpr int kStages = STAGES, kCluster = CLUSTER;
 
 enum Combine {
   kOneSlice,
@@ -22,7 +23,7 @@ constexpr Combine kCombine = COMBINE;
 using Sums = float[kWarpTiles][kTokens / 2];
 
 struct Piece {
-  int first_tile, first_token;
+  int first_tile, first_token, end_token;
   Range slices;
 };
 
@@ -31,10 +32,10 @@ struct Work {
   Float2* partials;  // [slice][token][pair of packed rows]
   Output out;
   int units, tiles, slices, splits;
+  int piece_tokens, token_blocks;  // tokens are dealt evenly, at most kTokens to a piece
 
-  DEVICE int token_blocks() const { return ceil_div(out.tokens, kTokens); }
-  DEVICE int row_blocks() const { return ceil_div(tiles, kBlockTiles); }
-  DEVICE int pieces() const { return token_blocks() * row_blocks() * splits; }
+  DEVICE int row_blocks() const { return ceil_div(tiles, kCluster * kBlockTiles); }
+  DEVICE int pieces() const { return token_blocks * row_blocks() * splits * kCluster; }
   DEVICE Range units_of(Range run) const {
     return {share(units, slices, run.begin).begin, share(units, slices, run.end).begin};
   }
@@ -43,10 +44,12 @@ struct Work {
   // Pieces that run together share a band of tokens and a run of rows, so both stay in L2.
   DEVICE Piece piece(int index) const {
     constexpr int kBand = 1024 / kTokens;
-    const int tile = index / splits, band = tile / (kBand * row_blocks()), within = tile % (kBand * row_blocks());
-    const int band_size = smaller(kBand, token_blocks() - band * kBand);
-    return {within / band_size * kBlockTiles, (band * kBand + within % band_size) * kTokens,
-            share(slices, splits, index % splits)};
+    const int rank = index % kCluster, split = index / kCluster % splits, tile = index / kCluster / splits;
+    const int band = tile / (kBand * row_blocks()), within = tile % (kBand * row_blocks());
+    const int band_size = smaller(kBand, token_blocks - band * kBand);
+    const int token = (band * kBand + within % band_size) * piece_tokens;
+    return {(within / band_size * kCluster + rank) * kBlockTiles, token, smaller(token + piece_tokens, out.tokens),
+            share(slices, splits, split)};
   }
 
   // Takes the sums of one slice.
@@ -75,7 +78,7 @@ struct Work {
   }
 
   DEVICE void park(const Piece& piece, int slice, const Sums& sums, int warp, int lane) const {
-    const int token = piece.first_token + lane % 4 * 2, left = out.tokens - token, stride = opaque(tiles * 8);
+    const int token = piece.first_token + lane % 4 * 2, left = piece.end_token - token, stride = opaque(tiles * 8);
 #pragma unroll
     for (int r = 0; r < kWarpTiles; ++r) {
       const int pair = pair_of(piece, warp, lane, r);
@@ -89,7 +92,7 @@ struct Work {
 
   DEVICE void write(const Piece& piece, const Sums& sums, int warp, int lane) const {
     constexpr int kAtOnce = kTokens / 4 < 32 ? kTokens / 4 : 32;  // residuals in flight together
-    const Output mine = out.from_token(piece.first_token + lane % 4 * 2);
+    const Output mine = out.of_tokens({piece.first_token + lane % 4 * 2, piece.end_token});
 #pragma unroll
     for (int r = 0; r < kWarpTiles; ++r) {
       const int pair = pair_of(piece, warp, lane, r);

@@ -1,6 +1,7 @@
 // The split-K tensor-core GEMV: y = x W for up to 8 tokens, at memory speed.
 //
-// Parameters: those of layout.cuh, epilogue.cuh and weight_ring.cuh; TOKENS, the most tokens; NORM; WINDOWS.
+// Parameters: those of layout.cuh, epilogue.cuh and weight_ring.cuh; TOKENS, the most tokens; NORM; WINDOWS;
+// LATE_FILL.
 //
 // A block takes a run of tiles and each warp takes one of the finest slices of K. Weights fill the 16-wide side of the
 // mma and tokens the 8-wide side. A slice is summed from zero in ascending steps, and slices are added in ascending
@@ -19,10 +20,13 @@ struct Params {
   const T* gain;
   Output out;
   Matrix matrix;
-  // Once a warp has requested the last of its own weights, it asks for the start of a later launch's in L2. So memory
-  // keeps streaming while this launch drains and the next one starts.
+  // Without overlap, a warp that has requested the last of its own weights asks for the start of the next launch's in
+  // L2.
   Matrix upcoming;
   int upcoming_bytes;
+  // With LATE_FILL, the last slot of each ring is filled this long after the block's start, if the previous launch
+  // lasts. Memory then has work while that launch drains, and its first loads do not queue behind a whole ring.
+  u32 late_nanoseconds;
   Blocking blocking;
   int k;
   float inverse_k, epsilon;
@@ -35,11 +39,12 @@ constexpr int kNormChunks = 4;  // of one lane, which limits a fused norm to K =
 
 // Shared memory starts with this. Then come x, a row for each token and buffer, and the sums, [tile][slice][token][8].
 struct Fixed {
-  u8 rings[kWarps][WeightRing::kBytes];
-  Barrier barriers[kWarps][4];
+  Rings rings;
+  Barrier pairs[kMostSlices];  // where the two warps of a slice meet between windows
+  Barrier started, unused[7];  // `started`: the previous launch has ended
   Squares squares[8];
 };
-static_assert(kDepth <= 4 && sizeof(Fixed) == kWarps * WeightRing::kBytes + 768, "the host counts on this size");
+static_assert(sizeof(Fixed) == sizeof(Rings::stages) + 896, "the host counts on this size");
 
 // One slice's window of x. The two warps that share it take the tokens in turn when they fill it.
 struct Window {
@@ -51,6 +56,7 @@ struct Window {
   DEVICE int token_at(int i) const { return team + i * kTeams; }
 
   DEVICE void request(const Params& p, Range units) const {
+#pragma unroll 1
     for (int c = lane; c < units.size() * kUnitChunks; c += kWarp) {
       const int input = units.begin * kUnitInputs + c * kChunk;
       const T* from = p.x + (input < p.k ? input : 0);
@@ -67,6 +73,7 @@ struct Window {
                         int slice) const {
     float values[kTeamTokens] = {};
     if (team < tokens) {
+#pragma unroll 1
       for (int c = lane; c < chunks; c += kWarp) {
 #pragma unroll
         for (int i = 0; i < kTeamTokens; ++i) values[i] = chunk_of(i, c).add_squares(values[i]);
@@ -137,6 +144,17 @@ DEVICE void sum_tile(Float2* parked, bool fresh, int units, WeightRing& ring, co
     if (token + i < x.tokens) parked[8 * i] = {sums[i], sums[i + 2]};
 }
 
+// Waits for the other warp of the slice. If the whole block met here, its requests would come in bursts.
+DEVICE void meet_partner(Barrier* barrier, int earlier_meetings, int lane) {
+#if NIBBLE_ARCH >= 90
+  sync_warp();
+  if (lane == 0) barrier_arrive(barrier);
+  barrier_await(barrier, earlier_meetings % 2);
+#else
+  sync_block();
+#endif
+}
+
 // The pair of outputs of a batch of tiles that falls to this thread.
 struct Item {
   int tile = threadIdx.x / (8 * kTokens), token = threadIdx.x / 8 % kTokens, g = threadIdx.x % 8;
@@ -162,7 +180,7 @@ struct Item {
   }
 };
 
-NIBBLE_KERNEL(kThreads, 2) {
+NIBBLE_KERNEL(kThreads, NIBBLE_ARCH >= 90 ? 2 : 1) {
   const int warp = shuffle(int(threadIdx.x) / kWarp, 0), lane = threadIdx.x % kWarp;
   const int team = warp / kMostSlices, slice_index = warp % kMostSlices;
   const int tokens = kTokens == 1 ? 1 : p.out.tokens, units = ceil_div(p.k, kUnitInputs), window = p.blocking.window;
@@ -178,9 +196,13 @@ NIBBLE_KERNEL(kThreads, 2) {
 
   // Before sm_90 nothing overlaps, and x goes first so that the wait for it does not take in the weights.
   constexpr bool kOverlaps = NIBBLE_ARCH >= 90;
+  constexpr int kEarlySlots = kDepth - LATE_FILL;
   if (!kOverlaps && tiles.size()) x.request(p, window_at(0));
-  WeightRing ring(fixed.rings[warp], fixed.barriers[warp], Walk(p.matrix, p.blocking, slice, team), lane);
+  const u32 entered = LATE_FILL ? nanoseconds() : 0;
+  WeightRing ring(fixed.rings, Walk(p.matrix, p.blocking, slice, team), warp, lane);
+  ring.fill({0, kEarlySlots});  // before all else: memory stands idle until then
   release_next();
+  if (kTokens == 1) preload(p);
   Vector gains[kNormChunks] = {};
 #pragma unroll
   for (int i = 0; i < kNormChunks; ++i) {
@@ -188,18 +210,29 @@ NIBBLE_KERNEL(kThreads, 2) {
     if (kNorm && team < tokens && input < smaller(slice.end * kUnitInputs, p.k))
       gains[i] = *reinterpret_cast<const Vector*>(p.gain + input);
   }
+#if NIBBLE_ARCH >= 90
+  if (kWindows && threadIdx.x < kMostSlices) barrier_init(fixed.pairs + threadIdx.x, kTeams);
+  if constexpr (LATE_FILL) {
+    if (threadIdx.x == 0) barrier_init(&fixed.started, 1);
+    sync_block();
+    // The first warp does not sleep, as it has to wake the others.
+    if (warp) sleep_unless(&fixed.started, entered + p.late_nanoseconds);
+    ring.fill({kEarlySlots, kDepth});
+  }
   await_previous();
+  if (LATE_FILL && threadIdx.x == 0) barrier_arrive(&fixed.started);
+  if (tiles.size()) x.request(p, window_at(0));
+#else
+  await_previous();
+#endif
+  if (!tiles.size()) return;
 
   Range batch = {tiles.begin, smaller(tiles.begin + p.blocking.batch, tiles.end)};
-  Addends addends;
-  if (tiles.size()) {
-    if (kOverlaps) x.request(p, window_at(0));
-    addends = Item().addends(p.out, batch);
-    await_copies<!kOverlaps && kPrefetch ? kDepth : 0>();
-    if constexpr (kNorm) x.normalize(p, slice.size() * kUnitChunks, gains, fixed.squares, slice_index);
-  }
+  Addends addends = Item().addends(p.out, batch);
+  await_copies<!kOverlaps && kPrefetch ? kDepth : 0>();
+  if constexpr (kNorm) x.normalize(p, slice.size() * kUnitChunks, gains, fixed.squares, slice_index);
 
-  bool looked_ahead = !kPrefetch;
+  bool looked_ahead = kOverlaps || !kPrefetch;
   const auto look_ahead = [&] {
     if (looked_ahead || !ring.all_requested()) return;
     p.upcoming.prefetch(p.upcoming_bytes, warp, lane);
@@ -208,10 +241,14 @@ NIBBLE_KERNEL(kThreads, 2) {
   look_ahead();
 
   const int longest = ceil_div(units, kMostSlices);
-  for (int buffer = 0; batch.size();) {
+  for (int buffer = 0, meetings = 0; batch.size();) {
     int first = 0;
     do {
-      sync_block();
+      if (first) {
+        meet_partner(fixed.pairs + slice_index, meetings++, lane);
+      } else {
+        sync_block();
+      }
       const int next = first + window < longest ? first + window : 0;
       if (kWindows && (next || batch.end < tiles.end)) x.buffer(buffer ^ 1).request(p, window_at(next));
 #pragma unroll 1

@@ -31,11 +31,7 @@ struct Matrix {
   DEVICE void prefetch(int bytes, int warp, int lane) const {
     const Range tiles = run(), lines = share(smaller<i64>(i64(tiles.size()) * tile_bytes, bytes) / 128, kWarps, warp);
     const u8* from = tile(tiles.begin) + lines.begin * 128;
-#if NIBBLE_ARCH >= 90
-    if (lines.size() && elect_one()) prefetch_bulk(from, lines.size() * 128);
-#else
     for (int line = lane; line < lines.size(); line += kWarp) prefetch_line(from + line * 128);
-#endif
   }
 };
 
@@ -85,23 +81,29 @@ class Walk {
   int end_, first_, batch_end_, window_, tile_, bytes_left_;
 };
 
+struct Rings {
+  u8 stages[kWarps][kDepth][kStageBytes];
+  Barrier barriers[kWarps][4];
+  static_assert(kDepth <= 4, "the host counts on this size");
+};
+
 class WeightRing {
  public:
-  static constexpr int kBytes = kDepth * kStageBytes;
-
-  DEVICE WeightRing(u8* slots, Barrier* barriers, Walk walk, int lane)
-      : slots_(slots), barriers_(barriers), walk_(walk), lane_(lane) {
+  DEVICE WeightRing(Rings& rings, Walk walk, int warp, int lane)
+      : slots_(rings.stages[warp][0]), barriers_(rings.barriers[warp]), walk_(walk), lane_(lane) {
 #if NIBBLE_ARCH >= 90
     if (elect_one()) {
-      for (int slot = 0; slot < kDepth; ++slot) barrier_init(barriers + slot, 1);
+      for (int slot = 0; slot < kDepth; ++slot) barrier_init(barriers_ + slot, 1);
       fence_async();
     }
     sync_warp();
 #endif
-    if constexpr (kPrefetch) {
+  }
+
+  // The first request for each of these slots. They go in order.
+  DEVICE void fill(Range slots) {
 #pragma unroll 1
-      for (int slot = 0; slot < kDepth; ++slot) request(slot);
-    }
+    for (int slot = slots.begin; kPrefetch && slot < slots.end; ++slot) request(slot);
   }
 
   DEVICE bool all_requested() const { return walk_.done(); }

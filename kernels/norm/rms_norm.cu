@@ -41,7 +41,6 @@ DEVICE void store(V* row, int at, i64 end, const Chunk& chunk) {
 constexpr int kMostThreads = kMostSlices * kWarp;
 
 NIBBLE_KERNEL(kMostThreads, 4) {
-  if (!LATE) release_next();
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
   const Range slice = finest_slice(ceil_div(p.width, kUnitInputs), warp);
   const int first = slice.begin * kUnitInputs + lane * kChunk, end = smaller(slice.end * kUnitInputs, p.width);
@@ -49,7 +48,8 @@ NIBBLE_KERNEL(kMostThreads, 4) {
   Squares& squares = *reinterpret_cast<Squares*>(shared_memory());
   if (threadIdx.x >= blockDim.x / kWarp && threadIdx.x < kMostSlices) squares.of_slice[threadIdx.x] = 0;
   await_previous();
-  if (LATE) release_next();
+  // Only now, so that the next launch finds every multiprocessor alike and spreads evenly over them.
+  release_next();
 
   // The first chunks stay in registers, so that a row of usual width takes one trip to memory.
   constexpr int kKept = 2, kStride = kWarp * kChunk;

@@ -3,8 +3,20 @@
 
 #define DEVICE __device__ __forceinline__
 
-#define NIBBLE_KERNEL(threads, blocks) \
-  extern "C" __global__ __launch_bounds__(threads, blocks) void NIBBLE_NAME(const __grid_constant__ Params p)
+// The prefix keeps a kernel named `tanh` or `min` apart from the compiler's own functions.
+#define NIBBLE_PREFIXED(name) nibble_##name
+#define NIBBLE_SYMBOL(name) NIBBLE_PREFIXED(name)
+
+// A kernel with the parameter CLUSTER runs in clusters of that many blocks.
+#if defined(CLUSTER) && CLUSTER > 1
+#define NIBBLE_CLUSTER __cluster_dims__(CLUSTER, 1, 1)
+#else
+#define NIBBLE_CLUSTER
+#endif
+
+#define NIBBLE_KERNEL(threads, blocks)                    \
+  extern "C" __global__ NIBBLE_CLUSTER __launch_bounds__( \
+      threads, blocks) void NIBBLE_SYMBOL(NIBBLE_NAME)(const __grid_constant__ Params p)
 
 // The block's shared memory, aligned to 1024 bytes.
 DEVICE u8* shared_memory() {

@@ -42,6 +42,20 @@ DEVICE void barrier_await(Barrier* barrier, u32 parity) {
       : "memory");
 }
 
+// Sleeps until `nanoseconds()` has reached `deadline`, or the barrier's first phase has ended.
+DEVICE void sleep_unless(Barrier* interrupt, u32 deadline) {
+  for (int left; (left = deadline - nanoseconds()) > 0;) {
+    u32 ended;
+    asm volatile(
+        "{.reg .pred done; mbarrier.try_wait.parity.shared::cta.b64 done, [%1], 0, %2; selp.u32 %0, 1, 0, done;}"
+        : "=r"(ended)
+        : "r"(shared_address(interrupt)), "r"(left)
+        : "memory");
+    if (ended) break;
+  }
+  sync_warp();
+}
+
 DEVICE void copy_bulk(void* to, const void* from, u32 bytes, Barrier* barrier, u64 policy) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::

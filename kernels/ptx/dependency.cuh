@@ -15,17 +15,27 @@ DEVICE void await_previous() {
 #endif
 }
 
-// The multiprocessor's clock, in cycles.
-DEVICE u32 clock_now() {
+// A clock that wraps around.
+DEVICE u32 nanoseconds() {
   u32 now;
-  asm volatile("mov.u32 %0, %%clock;" : "=r"(now));
+  asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(now));
   return now;
 }
 
 // Keeps a block that has no work on its multiprocessor until the next launch has been placed. If it left at once, two
 // blocks of that launch could take its place while a busy multiprocessor got none, and so on down the whole chain.
 DEVICE void hold_place(u32 started) {
-#if NIBBLE_ARCH >= 90 && defined(LINGER)
-  while (clock_now() - started < LINGER) asm volatile("nanosleep.u32 200;");
+#if NIBBLE_ARCH >= 90
+  constexpr u32 kPlacing = 5000;
+  while (nanoseconds() - started < kPlacing) asm volatile("nanosleep.u32 200;");
 #endif
+}
+
+// Brings a kernel's parameters into the constant cache, so that the code after the wait does not miss on them.
+template <class Params>
+DEVICE void preload(const Params& p) {
+  u32 mixed = 0;
+#pragma unroll
+  for (u32 at = 0; at < sizeof(Params) / 4; at += 8) mixed ^= reinterpret_cast<const u32*>(&p)[at];
+  if (mixed == 0x9e3779b9) asm volatile("nanosleep.u32 0;");
 }

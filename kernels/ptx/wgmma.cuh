@@ -33,6 +33,29 @@ DEVICE void copy_tile(void* to, const TensorMap& map, Barrier* barrier, u64 poli
       : "memory");
 }
 
+// The same, to the same place and barrier in each of the cluster's kBlocks blocks.
+template <int kBlocks>
+DEVICE void broadcast_tile(void* to, const TensorMap& map, Barrier* barrier, int x, int y, int z) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%3, %4, %5}], [%2], %6;"
+      :
+      : "r"(shared_address(to)), "l"(&map), "r"(shared_address(barrier)), "r"(x), "r"(y), "r"(z),
+        "h"(u16((1 << kBlocks) - 1))
+      : "memory");
+}
+
+// Arrives at the barrier in the same place in another block of the cluster, or in this one.
+DEVICE void barrier_arrive_in(Barrier* barrier, int rank) {
+  asm volatile("{.reg .b32 at; mapa.shared::cluster.u32 at, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [at];}"
+               :
+               : "r"(shared_address(barrier)), "r"(rank)
+               : "memory");
+}
+
+// Every thread of the cluster that has not ended meets here.
+DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
 DEVICE u64 lasting_policy() {
   u64 policy;
   asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
@@ -87,16 +110,15 @@ DEVICE void pin(u32 (&registers)[kCount]) {
                           "+f"(c[at + 4]), "+f"(c[at + 5]), "+f"(c[at + 6]), "+f"(c[at + 7])
 #define NIBBLE_SUMS_16(at) NIBBLE_SUMS_8(at), NIBBLE_SUMS_8(at + 8)
 #define NIBBLE_SUMS_32(at) NIBBLE_SUMS_16(at), NIBBLE_SUMS_16(at + 16)
+#define NIBBLE_SUMS_48(at) NIBBLE_SUMS_32(at), NIBBLE_SUMS_16(at + 32)
 #define NIBBLE_SUMS_64(at) NIBBLE_SUMS_32(at), NIBBLE_SUMS_32(at + 32)
-#define NIBBLE_SUMS_128(at) NIBBLE_SUMS_64(at), NIBBLE_SUMS_64(at + 64)
 #define NIBBLE_TEN(d) "%" #d "0, %" #d "1, %" #d "2, %" #d "3, %" #d "4, %" #d "5, %" #d "6, %" #d "7, %" #d "8, %" #d "9, "
 #define NIBBLE_LIST_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define NIBBLE_LIST_16 NIBBLE_TEN() "%10, %11, %12, %13, %14, %15"
 #define NIBBLE_LIST_32 NIBBLE_TEN() NIBBLE_TEN(1) NIBBLE_TEN(2) "%30, %31"
+#define NIBBLE_LIST_48 NIBBLE_TEN() NIBBLE_TEN(1) NIBBLE_TEN(2) NIBBLE_TEN(3) "%40, %41, %42, %43, %44, %45, %46, %47"
 #define NIBBLE_SIXTY NIBBLE_TEN() NIBBLE_TEN(1) NIBBLE_TEN(2) NIBBLE_TEN(3) NIBBLE_TEN(4) NIBBLE_TEN(5)
 #define NIBBLE_LIST_64 NIBBLE_SIXTY "%60, %61, %62, %63"
-#define NIBBLE_LIST_128 NIBBLE_SIXTY NIBBLE_TEN(6) NIBBLE_TEN(7) NIBBLE_TEN(8) NIBBLE_TEN(9) NIBBLE_TEN(10) \
-                        NIBBLE_TEN(11) "%120, %121, %122, %123, %124, %125, %126, %127"
 
 // `keep` names the operand that says whether to accumulate, and `rest` is the instruction's text after its sums.
 #define NIBBLE_WGMMA_TYPED(type, n, sums, keep, rest, ...)                                              \
@@ -112,12 +134,12 @@ DEVICE void pin(u32 (&registers)[kCount]) {
 template <class T, bool kTransposed = false, int kSums>
 DEVICE void wgmma(float (&c)[kSums], const u32 (&a)[4], u64 b, bool accumulate) {
 #define NIBBLE_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(kTransposed))
-  static_assert(kSums >= 8 && kSums <= 128 && (kSums & (kSums - 1)) == 0, "no such shape is spelled out");
+  static_assert(kSums == 8 || kSums == 16 || kSums == 32 || kSums == 48 || kSums == 64, "no such shape is spelled out");
   NIBBLE_WGMMA(16, 8, "{%9, %10, %11, %12}, %13, keep, 1, 1, %14", NIBBLE_INPUTS);
   NIBBLE_WGMMA(32, 16, "{%17, %18, %19, %20}, %21, keep, 1, 1, %22", NIBBLE_INPUTS);
   NIBBLE_WGMMA(64, 32, "{%33, %34, %35, %36}, %37, keep, 1, 1, %38", NIBBLE_INPUTS);
+  NIBBLE_WGMMA(96, 48, "{%49, %50, %51, %52}, %53, keep, 1, 1, %54", NIBBLE_INPUTS);
   NIBBLE_WGMMA(128, 64, "{%65, %66, %67, %68}, %69, keep, 1, 1, %70", NIBBLE_INPUTS);
-  NIBBLE_WGMMA(256, 128, "{%129, %130, %131, %132}, %133, keep, 1, 1, %134", NIBBLE_INPUTS);
 #undef NIBBLE_INPUTS
 }
 // clang-format on

@@ -51,6 +51,7 @@ impl Emulator {
             multiprocessors,
             shared_per_block: 227 << 10,
             shared_per_multiprocessor: 228 << 10,
+            memory_bytes_per_ns: 0,
             warpgroup_mma: false,
         };
         let compiler = Compiler::find()?;

@@ -61,7 +61,6 @@ pub(crate) fn normalize(planner: &mut Planner<'_>, x: &Tensor, gain: Gain, y: Pl
     ensure!(width <= MOST_WIDTH, "rows have {width} elements, and the limit is {MOST_WIDTH}");
     let kernel = KernelSpec::new("norm/rms_norm.cu", "rms_norm")
         .with("ELEMENT", c_type(x.dtype))
-        .with("LATE", crate::knob::knob("LATE", 1))
         .with("VECTORS", u8::from(x.dtype.is_half() && width.is_multiple_of(8)));
     let warps = width.div_ceil(UNIT_INPUTS).min(MOST_SLICES);
     planner.launch(

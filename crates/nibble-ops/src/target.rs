@@ -27,6 +27,8 @@ pub struct Target {
     /// The most shared memory that one block may ask for.
     pub shared_per_block: usize,
     pub shared_per_multiprocessor: usize,
+    /// The memory's peak speed, or 0 if it is unknown.
+    pub memory_bytes_per_ns: usize,
     /// Whether `wgmma` and tensor maps may be used.
     pub warpgroup_mma: bool,
     pub prefetch: bool,

@@ -3,5 +3,7 @@
 
 DEVICE void release_next() {}
 DEVICE void await_previous() { host::thread()->block->awaited_previous = 1; }
-DEVICE u32 clock_now() { return 0; }
+DEVICE u32 nanoseconds() { return 0; }
 DEVICE void hold_place(u32) {}
+template <class Params>
+DEVICE void preload(const Params&) {}

@@ -4,7 +4,6 @@ use nibble_graph::DataType;
 
 use super::CHUNK_TILES;
 use super::problem::{Problem, Rows};
-use crate::knob::knob;
 use crate::{Buffer, Call, Place, Planner};
 
 const MOST_TOKENS: usize = 16;
@@ -54,8 +53,6 @@ pub(super) fn plan(planner: &mut Planner<'_>, problem: &Problem, prepared: Optio
         .with("COLUMNS", columns)
         .with("STAGES", stages)
         .with("FUSED", u8::from(prepared.is_none()))
-        .with("LINGER", knob("LINGER", 10000))
-        .with("LOOK_AHEAD", knob("LOOK", 3))
         .with("SHARED_BYTES", stages * tile + fixed);
     let mut call = Call::new(kernel, [target.multiprocessors, 1, 1], 256)
         .shared(target.half_shared().max(stages * tile + fixed))

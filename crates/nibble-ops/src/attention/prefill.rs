@@ -5,15 +5,13 @@ use nibble_device::TensorMap;
 
 use super::CHUNK_TILES;
 use super::problem::Problem;
-use crate::knob::knob;
 use crate::strided::blocks;
 use crate::{Arg, Call, Place, Planner};
 
 pub(super) fn plan(planner: &mut Planner<'_>, problem: &Problem, queries: Place) -> Result<()> {
     let target = planner.target;
     let heads = blocks(problem.batch * problem.settings.heads, 1)?;
-    if target.warpgroup_mma && !target.batch_invariant && matches!(problem.head_size, 64 | 128) && knob("FLASH", 1) == 1
-    {
+    if target.warpgroup_mma && !target.batch_invariant && matches!(problem.head_size, 64 | 128) {
         return plan_hopper(planner, problem, queries, heads);
     }
     let warps = if heads * problem.tokens.div_ceil(128) >= target.multiprocessors { 8 } else { 4 };
@@ -33,7 +31,7 @@ fn plan_hopper(planner: &mut Planner<'_>, problem: &Problem, queries: Place, hea
     const STAGES: usize = 3;
     let tasks = blocks(heads * problem.tokens.div_ceil(128), 1)?;
     let kernel = problem.kernel("attention/prefill_wgmma.cu", "attention_prefill_wgmma");
-    let kernel = problem.with_softmax(kernel).with("STAGES", STAGES).with("PING_PONG", knob("PING_PONG", 1));
+    let kernel = problem.with_softmax(kernel).with("STAGES", STAGES);
     let (head_size, rows) = (problem.head_size as u64, problem.cache_rows as u64);
     let map = TensorMap {
         swizzled: true,

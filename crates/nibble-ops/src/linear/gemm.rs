@@ -11,6 +11,8 @@ use crate::{Arg, Call, Planner, Target};
 
 /// Sums that wait for the reducing launch stay in L2 up to about this size.
 const MOST_PARTIAL_BYTES: usize = 32 << 20;
+/// A deeper ring only lengthens the queues to memory.
+const MOST_STAGES: usize = 5;
 /// Leaves room for a small kernel's block on the same multiprocessor.
 const SPARE_SHARED: usize = 4096;
 
@@ -18,11 +20,10 @@ const SPARE_SHARED: usize = 4096;
 /// With many tokens, or a wide matrix, there is enough work without splitting K, and accumulators are scarce.
 pub(super) fn slices(target: &Target, weights: &Packed, tokens: usize, wide: bool) -> usize {
     let most = match tokens {
-        _ if target.batch_invariant => MOST_SLICES,
+        _ if target.batch_invariant || weights.layout.bits == 16 => MOST_SLICES,
         ..=8 => MOST_SLICES,
         _ if wide => 1,
-        9..=64 => knob("SLICES", 4),
-        65..=128 => 4,
+        9..=128 => 4,
         129..=256 => 2,
         _ => 1,
     };
@@ -44,9 +45,15 @@ impl Gemm {
     /// The shape with the least estimated time.
     pub fn choose(target: &Target, weights: &Packed, tokens: usize, slices: usize) -> Result<Self> {
         let shapes: &[_] = if target.warpgroup_mma { &[(8, 1), (12, 1), (8, 2)] } else { &[(8, 1), (8, 2)] };
-        let widest = tokens.next_power_of_two().clamp(16, knob("WIDEST", 128));
+        let token_tiles: &[usize] = match tokens {
+            ..=16 => &[16],
+            17..=32 => &[32],
+            33..=64 => &[64],
+            _ if target.warpgroup_mma => &[128, 96, 64],
+            _ => &[128, 64],
+        };
         let mut candidates = Vec::new();
-        for tile_tokens in [widest, (widest / 2).max(widest.min(64))] {
+        for &tile_tokens in token_tiles {
             for &(warps, warp_tiles) in shapes {
                 for splits in [1, 2, 4, 8].map(|splits| slices.min(splits)) {
                     candidates.push(Self { tokens: tile_tokens, warps, warp_tiles, slices, splits });
@@ -76,8 +83,14 @@ impl Gemm {
     }
 
     fn stages(self, target: &Target, weights: &Packed) -> usize {
-        let (spare, most) = if target.warpgroup_mma { (SPARE_SHARED, knob("STAGES", 12)) } else { (0, 5) };
-        ((target.shared_per_block - spare) / self.stage_bytes(weights)).min(most)
+        let spare = if target.warpgroup_mma { SPARE_SHARED } else { 0 };
+        ((target.shared_per_block - spare) / self.stage_bytes(weights)).min(MOST_STAGES)
+    }
+
+    /// Blocks that fetch x together. That pays once L2 is the limit and launches are long.
+    fn cluster(self, target: &Target, weights: &Packed, tokens: usize) -> usize {
+        let even = weights.tiles().div_ceil(self.tiles()).is_multiple_of(2) && target.multiprocessors.is_multiple_of(2);
+        if target.warpgroup_mma && even && tokens > knob("CLUSTER", 128) { 2 } else { 1 }
     }
 
     fn pieces(self, weights: &Packed, tokens: usize) -> usize {
@@ -89,7 +102,7 @@ impl Gemm {
     }
 
     fn fits(self, target: &Target, weights: &Packed, tokens: usize) -> bool {
-        self.accumulators() <= if self.warps == 8 { 128 } else { 64 }
+        self.accumulators() <= if self.warps == 8 { 128 } else { 96 }
             && self.stages(target, weights) >= if target.warpgroup_mma { 3 } else { 2 }
             && self.partial_bytes(weights, tokens) <= MOST_PARTIAL_BYTES
             && (self.splits == 1 || tokens <= usize::from(u16::MAX))
@@ -103,7 +116,9 @@ impl Gemm {
         const PIECE_START: usize = 1500;
         const LAUNCH: usize = 4000;
         let multiply = if target.warpgroup_mma { self.tokens } else { self.tokens * 8 / 5 };
-        let unit = (self.tiles() * multiply.max(EXPANSION)).max(self.stage_bytes(weights) / L2_BYTES);
+        let fetched_by_partner = self.tokens * UNIT_INPUTS * (self.cluster(target, weights, tokens) - 1);
+        let fetch = (self.stage_bytes(weights) - fetched_by_partner) / L2_BYTES;
+        let unit = (self.tiles() * (multiply + EXPANSION / 2).max(EXPANSION)).max(fetch);
         let own_slices = self.slices.div_ceil(self.splits);
         let output = self.tiles() * TILE_ROWS * self.tokens * if self.splits > 1 { 4 * own_slices } else { 2 };
         let piece = PIECE_START + weights.units() * own_slices / self.slices * unit + output / L2_BYTES;
@@ -128,6 +143,8 @@ impl Gemm {
     pub fn plan(self, planner: &mut Planner<'_>, product: &Product) {
         let (target, weights, tokens) = (planner.target, &product.weights, product.tokens);
         let (stages, pieces) = (self.stages(target, weights), self.pieces(weights, tokens));
+        // A tensor map fills rows beyond the end with zeros, but slowly, so the tokens are dealt evenly.
+        let piece_tokens = tokens.div_ceil(tokens.div_ceil(self.tokens));
         let partial_bytes = self.partial_bytes(weights, tokens);
         let partials = if self.splits > 1 { planner.scratch(DataType::U8, &[partial_bytes]).place } else { None };
         let combine = match (self.slices, self.splits) {
@@ -144,23 +161,34 @@ impl Gemm {
                 .with("WARP_TILES", self.warp_tiles)
                 .with("STAGES", stages)
                 .with("COMBINE", combine)
+                .with("CLUSTER", self.cluster(target, weights, tokens))
         };
         let append_work = |call: Call| {
             let call = call.traffic(product.traffic()).reads(weights.place()).writes(partials);
-            product.append_output(call).int(weights.units()).int(weights.tiles()).int(self.slices).int(self.splits)
+            let sizes = [
+                weights.units(),
+                weights.tiles(),
+                self.slices,
+                self.splits,
+                piece_tokens,
+                tokens.div_ceil(self.tokens),
+            ];
+            sizes.into_iter().fold(product.append_output(call), Call::int)
         };
         let ring = stages * self.stage_bytes(weights);
 
         planner.launch(if target.warpgroup_mma {
-            let (registers, feeder) = if self.accumulators() > 64 { (232, 128) } else { (0, 32) };
-            let kernel = kernel("linear/gemm_wgmma.cu", "gemm_wgmma")
-                .with("REGISTERS", registers)
-                .with("BATCH_STEPS", knob("BATCH_STEPS", 4) / self.warp_tiles);
+            let (registers, feeder) = match (self.accumulators(), self.warps) {
+                (..=64, _) => (0, 32),
+                (_, 8) => (232, 128),
+                _ => (160, 128),
+            };
+            let kernel = kernel("linear/gemm_wgmma.cu", "gemm_wgmma").with("REGISTERS", registers);
             let map = TensorMap {
                 swizzled: true,
                 dims: vec![weights.k as u64, tokens as u64, 1],
                 strides: vec![product.x_stride as u64 * 2, (tokens * product.x_stride) as u64 * 2],
-                tile: vec![64, self.tokens as u32, 1],
+                tile: vec![64, piece_tokens as u32, 1],
             };
             let call = Call::new(kernel, [pieces.min(target.multiprocessors), 1, 1], self.warps * 32 + feeder);
             // More than half of the shared memory, so that no multiprocessor gets two blocks while another has none.

@@ -2,28 +2,26 @@
 
 use super::layout::{MOST_SLICES, Packed, UNIT_INPUTS};
 use super::{Gain, Product};
-use crate::knob::knob;
 use crate::{Call, Target};
 
 const MOST_TOKENS: usize = 8;
 const WARPS: usize = 2 * MOST_SLICES;
 /// A lane keeps its share of the gain in registers.
 const MOST_NORM_INPUTS: usize = 8192;
+/// How much of the next launch's weights each block asks for in L2, where launches do not overlap.
+const UPCOMING_BYTES: usize = 48 << 10;
 /// Barriers and sums of squares.
-const FIXED_BYTES: usize = 768;
+const FIXED_BYTES: usize = 896;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Gemv {
     /// Stages in a warp's ring.
     depth: usize,
+    stage_units: usize,
     /// Tiles whose sums are held at once.
     batch: usize,
     /// Units of each slice of x that are held at once; `None` for all.
     window: Option<usize>,
-}
-
-fn stage_units(weights: &Packed) -> usize {
-    if weights.layout.bits == 4 { 2 } else { 1 }
 }
 
 /// The token count that a kernel is compiled for.
@@ -34,27 +32,34 @@ fn token_class(tokens: usize) -> usize {
 impl Gemv {
     /// `None` if there are too many tokens.
     pub fn choose(target: &Target, weights: &Packed, tokens: usize) -> Option<Self> {
-        if tokens > knob("GEMV_TOKENS", MOST_TOKENS) {
+        if tokens > MOST_TOKENS {
             return None;
         }
         let slice = weights.units().div_ceil(MOST_SLICES);
         let block_tiles = weights.tiles().div_ceil(target.multiprocessors).next_multiple_of(2);
         // Each pair of outputs in a batch needs a thread of its own.
         let most_batch = block_tiles.min(WARPS * 32 / 8 / token_class(tokens));
-        let (stage, sums) = (WARPS * stage_units(weights) * weights.layout.unit_bytes(), MOST_SLICES * tokens * 64);
-        let fit = |window: Option<usize>, depth: usize, least_batch: usize| {
+        let fit = |window: Option<usize>, (depth, stage_units): (usize, usize), least_batch: usize| {
             let row = MOST_SLICES * window.unwrap_or(slice) * UNIT_INPUTS * 2 + 16;
             let x = tokens * row * if window.is_some() { 2 } else { 1 };
-            let left = target.half_shared().checked_sub(FIXED_BYTES + x + depth * stage)?;
-            let batch = most_batch.min(left / sums / 2 * 2);
-            (batch >= least_batch).then_some(Self { depth, batch, window })
+            let rings = WARPS * depth * stage_units * weights.layout.unit_bytes();
+            let left = target.half_shared().checked_sub(FIXED_BYTES + x + rings)?;
+            let batch = most_batch.min(left / (MOST_SLICES * tokens * 64) / 2 * 2);
+            (batch >= least_batch).then_some(Self { depth, stage_units, batch, window })
         };
-        // Every batch reads x again through the windows, so there large batches come before deep rings.
-        let depths = || (1..=knob("DEPTH", 2)).rev();
-        let windows = || [8, 4, 2, 1].into_iter().filter(|&window| window < slice);
-        let windowed =
-            |least_batch| windows().find_map(|window| depths().find_map(|depth| fit(Some(window), depth, least_batch)));
-        depths().find_map(|depth| fit(None, depth, 2)).or_else(|| windowed(most_batch.min(6))).or_else(|| windowed(2))
+        let whole = |rings: &[_]| rings.iter().find_map(|&ring| fit(None, ring, 2));
+        let windowed = |windows: &[usize], rings: &[_], least_batch| {
+            let windows = windows.iter().filter(|&&window| window < slice);
+            rings.iter().find_map(|&ring| windows.clone().find_map(|&window| fit(Some(window), ring, least_batch)))
+        };
+        // Rings as (depth, stage units), the best first. Every batch reads x through the windows again, so large batches
+        // come before deep rings there.
+        let rings = &[(2, 2), (3, 1), (2, 1)];
+        whole(rings)
+            .or_else(|| windowed(&[8, 4, 2], rings, most_batch.min(6)))
+            .or_else(|| windowed(&[1], rings, most_batch.min(6)))
+            .or_else(|| whole(&[(1, 1)]))
+            .or_else(|| windowed(&[2, 1], &[(1, 1)], 2))
     }
 
     /// Whether the kernel can apply a norm to x itself.
@@ -62,15 +67,36 @@ impl Gemv {
         self.window.is_none() && weights.k <= MOST_NORM_INPUTS && weights.k.is_multiple_of(8)
     }
 
-    /// `upcoming` are the weights to start bringing into L2.
-    pub fn call(self, target: &Target, product: &Product, gain: Option<Gain>, upcoming: Option<&Packed>) -> Call {
-        let (weights, blocks) = (&product.weights, target.multiprocessors);
+    /// When to fill the rings' last slots, in nanoseconds: shortly before the previous product can have ended. It pays
+    /// only where one token streams weights that fill the rings.
+    fn late_fill(self, target: &Target, product: &Product, previous: Option<&Packed>) -> Option<usize> {
+        const EARLIEST: usize = 2500;
+        const LEAD: usize = 700;
+        let rings =
+            target.multiprocessors * WARPS * self.depth * self.stage_units * product.weights.layout.unit_bytes();
+        let pays =
+            target.overlaps() && product.tokens == 1 && self.depth > 1 && product.weights.bytes() * 10 >= rings * 9;
+        let previous_time = previous?.bytes().checked_div(target.memory_bytes_per_ns).unwrap_or(0);
+        pays.then_some(previous_time.saturating_sub(LEAD).max(EARLIEST))
+    }
+
+    /// `neighbours` are the weights of the step's previous product and of its next.
+    pub fn call(
+        self,
+        target: &Target,
+        product: &Product,
+        gain: Option<Gain>,
+        neighbours: [Option<&Packed>; 2],
+    ) -> Call {
+        let (weights, blocks, [previous, upcoming]) = (&product.weights, target.multiprocessors, neighbours);
+        let late = self.late_fill(target, product, previous);
         let kernel = product
             .kernel("linear/gemv.cu", if target.prefetch { "gemv_splitk_pf" } else { "gemv_splitk" })
             .with("PREFETCH", u8::from(target.prefetch))
             .with("DEPTH", if target.prefetch { self.depth } else { 1 })
-            .with("STAGE_UNITS", stage_units(weights))
+            .with("STAGE_UNITS", self.stage_units)
             .with("TOKENS", token_class(product.tokens))
+            .with("LATE_FILL", u8::from(late.is_some()))
             .with("WINDOWS", u8::from(self.window.is_some()))
             .with("NORM", u8::from(gain.is_some()));
         let call = Call::new(kernel, [blocks, 1, 1], WARPS * 32)
@@ -86,7 +112,8 @@ impl Gemv {
         [Some(weights), upcoming]
             .into_iter()
             .fold(product.append_output(call), append_matrix)
-            .int(knob(&format!("A{}_{}", weights.rows, weights.k), knob("AHEAD_KB", 0)) * 1024)
+            .int(UPCOMING_BYTES)
+            .int(late.unwrap_or(0))
             .int(self.batch)
             .int(self.window.unwrap_or(weights.units().div_ceil(MOST_SLICES)))
             .int(weights.k)

@@ -15,7 +15,6 @@ use self::gemv::Gemv;
 pub(crate) use self::layout::{MOST_SLICES, Packed, UNIT_INPUTS};
 pub(crate) use self::lookup::parse_lookup;
 pub(crate) use self::pack::{pack, same_weights};
-use crate::knob::knob;
 use crate::norm::{Gain, normalize};
 use crate::store::Sequence;
 use crate::strided::{Walk, broadcast_shape};
@@ -142,10 +141,9 @@ impl LinearOp {
         };
         match gemv {
             Some(gemv) => {
-                // With overlap, the next launch has filled its ring long before this one ends.
-                let distance = knob("DISTANCE", if target.overlaps() { 2 } else { 1 });
-                let upcoming = loaded.sequence.get().and_then(|all| all.get(loaded.position + distance));
-                planner.launch(gemv.call(target, &product, fused_gain, upcoming));
+                let neighbours =
+                    [-1, 1].map(|step| loaded.sequence.get()?.get(loaded.position.checked_add_signed(step)?));
+                planner.launch(gemv.call(target, &product, fused_gain, neighbours));
             }
             None => {
                 let slices = gemm::slices(target, &weights, tokens, self.linear.wide);

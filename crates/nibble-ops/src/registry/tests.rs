@@ -12,6 +12,7 @@ const TARGET: Target = Target {
     multiprocessors: 4,
     shared_per_block: 99 << 10,
     shared_per_multiprocessor: 100 << 10,
+    memory_bytes_per_ns: 0,
     warpgroup_mma: false,
     prefetch: true,
     fusion: true,
