@@ -2,6 +2,7 @@
 
 PROMPT ?= What is the capital of France?
 PYTEST_ARGS ?=
+VARIANTS_PER_SOURCE ?= 8
 
 VENV := .venv
 DEMO_MODEL := models/smollm2-135m-int4
@@ -23,9 +24,9 @@ endif
 demo: $(DEMO_MODEL)/genai_config.json | $(VENV)/.ready
 	cargo build --release --locked
 ifdef NO_GPU
-	@echo "No NVIDIA GPU was found, so the same kernels run on the CPU emulator, far more slowly."
+	@echo "No NVIDIA GPU was found, so the same kernels run on the CPU emulator, far more slowly, for at most 32 tokens."
 endif
-	target/release/nibble generate $(DEMO_MODEL) --prompt "$$PROMPT"
+	target/release/nibble generate $(DEMO_MODEL) --prompt "$$PROMPT" $(if $(NO_GPU),--tokens 32)
 
 test: $(DEMO_MODEL)/genai_config.json | $(VENV)/.dev-ready
 	cargo build --release --locked --all-targets
@@ -35,9 +36,10 @@ test: $(DEMO_MODEL)/genai_config.json | $(VENV)/.dev-ready
 lint: | $(VENV)/.dev-ready
 	ci/lint.sh
 
-# Compiles every kernel variant that `make test` used, and those that only Hopper runs, for each architecture.
+# Compiles the most different of the variants that `make test` used, and those that only Hopper runs.
 compile-kernels: | $(VENV)/.ready
-	cargo run --release --locked --example compile_kernels -- $(KERNEL_CACHE) $(wildcard ci/hopper_kernels.json)
+	cargo run --release --locked --example compile_kernels -- --limit-per-source $(VARIANTS_PER_SOURCE) \
+		$(KERNEL_CACHE) $(wildcard ci/hopper_kernels.json)
 
 $(DEMO_MODEL)/genai_config.json: | $(VENV)/.ready
 	PYTHONPATH=onnx-models $(VENV)/bin/python -m nibble_models checkpoint HuggingFaceTB/SmolLM2-135M-Instruct $(DEMO_MODEL)
