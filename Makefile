@@ -7,6 +7,7 @@ VARIANTS_PER_SOURCE ?= 8
 VENV := .venv
 DEMO_MODEL := models/smollm2-135m-int4
 KERNEL_CACHE := target/kernel-cache
+COMPILE_KERNELS := cargo run --release --locked --example compile_kernels --
 
 override PROMPT := $(value PROMPT)
 export PROMPT
@@ -37,9 +38,11 @@ lint: | $(VENV)/.dev-ready
 	ci/lint.sh
 
 # Compiles the most different of the variants that `make test` used, and those that only Hopper runs.
-compile-kernels: | $(VENV)/.ready
-	cargo run --release --locked --example compile_kernels -- --limit-per-source $(VARIANTS_PER_SOURCE) \
-		$(KERNEL_CACHE) $(wildcard ci/hopper_kernels.json)
+compile-kernels: | $(VENV)/.dev-ready
+	$(COMPILE_KERNELS) --limit-per-source $(VARIANTS_PER_SOURCE) $(KERNEL_CACHE)
+	rm -rf target/hopper
+	$(COMPILE_KERNELS) --out target/hopper ci/hopper_kernels.json
+	$(VENV)/bin/python ci/check_wgmma.py $(VENV)/lib/python*/site-packages/nvidia/cu13/bin/nvdisasm target/hopper
 
 $(DEMO_MODEL)/genai_config.json: | $(VENV)/.ready
 	PYTHONPATH=onnx-models $(VENV)/bin/python -m nibble_models checkpoint HuggingFaceTB/SmolLM2-135M-Instruct $(DEMO_MODEL)

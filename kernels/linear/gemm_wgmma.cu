@@ -1,8 +1,8 @@
 // The Hopper tiled matmul: y = x W on `wgmma`. Blocks are persistent and take the pieces of gemm_work.cuh in turn.
 //
-// One thread feeds a ring of STAGES units, weights first and x only after the wait for the previous launch. In a
-// cluster of two, each block fetches half of x for both. The WARPS other warps expand weights in registers, as the A
-// operand, while their previous batch of wgmma runs.
+// One thread feeds a ring of STAGES, weights first and x only after the wait for the previous launch. In a cluster of
+// two, each block fetches half of x for both. The WARPS other warps expand weights in registers, as the A operand,
+// while their previous batch of wgmma runs.
 //
 // Parameter: REGISTERS, what each of those may use once the feeding warpgroup has given up its own; 0 for no exchange.
 #include "linear/gemm_work.cuh"
@@ -11,59 +11,71 @@
 
 struct Params {
   TensorMap x;        // [tokens, K], in tiles of a piece's tokens x 64
-  TensorMap weights;  // [tiles, rows of units, words], in tiles of one unit of each of the block's tiles
+  TensorMap weights;  // [tiles, rows of at most 2 KiB, words], in tiles of one stage of each of the block's tiles
   Work work;
 };
 
 constexpr int kThreads = kWarps * kWarp + (REGISTERS ? kWarpgroup : kWarp);
-constexpr int kPanelInputs = 64, kPanelBytes = kTokens * kPanelInputs * 2;
-// Units requested before the wait. More would hold up the loads of the small launches ahead.
-constexpr int kEarlyUnits = 2;
-constexpr int kBatchSteps = 4 / kWarpTiles, kBatches = kUnitSteps / kBatchSteps;
-static_assert(kBatches % 2 == 0, "a unit ends in the second of the two fragment buffers");
+// A stage is a unit; or half of one if the weights are dense, since too few whole ones would fit.
+constexpr int kUnitStages = kDense ? 2 : 1, kStageBytes = kUnitBytes / kUnitStages;
+constexpr int kPanelInputs = 64, kPanelSteps = 4, kPanelBytes = kTokens * kPanelInputs * 2;
+constexpr int kStagePanels = kUnitInputs / kPanelInputs / kUnitStages, kStageSteps = kUnitSteps / kUnitStages;
+constexpr int kBatchSteps = 4 / kWarpTiles;
+static_assert(kUnitSteps / kBatchSteps % 2 == 0, "a unit ends in the second of the two fragment buffers");
+// Stages requested before the wait. More would hold up the loads of the small launches ahead.
+constexpr int kEarlyStages = 2;
 
 struct Shared {
-  u8 x[kStages][kUnitInputs / kPanelInputs][kPanelBytes];
-  u8 weights[kStages][kBlockTiles][kUnitBytes];
+  u8 x[kStages][kStagePanels][kPanelBytes];
+  u8 weights[kStages][kBlockTiles][kStageBytes];
   Barrier full[kStages], empty[kStages];
 };
 
 DEVICE void feed(const Params& p, Shared& shared) {
-  constexpr int kUnitRows = (kUnitBytes + 2047) / 2048;
+  constexpr int kStageRows = (kStageBytes + 2047) / 2048;
   const Work& work = p.work;
   const u64 policy = work.token_blocks == 1 ? streaming_policy() : lasting_policy();
-  const auto request_weights = [&](const Piece& piece, int unit, int slot) {
-    barrier_arrive_expecting(&shared.full[slot], sizeof(shared.weights[0]) + work.piece_tokens * kUnitInputs * 2);
-    copy_tile(shared.weights[slot], p.weights, &shared.full[slot], policy, 0, unit * kUnitRows, piece.first_tile);
+  const auto stages_of = [&](const Piece& piece) {
+    const Range units = work.units_of(piece.slices);
+    return Range{units.begin * kUnitStages, units.end * kUnitStages};
+  };
+  const auto request_weights = [&](const Piece& piece, int stage, int slot) {
+    const int x_bytes = kStagePanels * work.piece_tokens * kPanelInputs * 2;
+    barrier_arrive_expecting(&shared.full[slot], sizeof(shared.weights[0]) + x_bytes);
+    copy_tile(shared.weights[slot], p.weights, &shared.full[slot], policy, 0, stage * kStageRows, piece.first_tile);
+  };
+  const auto request_x = [&](const Piece& piece, int stage, int slot) {
+#pragma unroll
+    for (int i = 0; i < kStagePanels; ++i) {
+      const int panel = stage * kStagePanels + i;
+      u8* to = shared.x[slot][i];
+      if constexpr (kCluster == 1) {
+        copy_tile(to, p.x, &shared.full[slot], lasting_policy(), panel * kPanelInputs, piece.first_token, 0);
+      } else if (panel % kCluster == blockIdx.x % kCluster) {
+        broadcast_tile<kCluster>(to, p.x, &shared.full[slot], panel * kPanelInputs, piece.first_token, 0);
+      }
+    }
   };
 
   prefetch_tensor_map(p.x);
   const Piece first = work.piece(blockIdx.x);
-  const Range first_units = work.units_of(first.slices);
-  int early = smaller(kEarlyUnits, first_units.size());
-  for (int s = 0; s < early; ++s) request_weights(first, first_units.begin + s, s);
+  int early = smaller(kEarlyStages, stages_of(first).size());
+  for (int s = 0; s < early; ++s) request_weights(first, stages_of(first).begin + s, s);
   await_previous();
 
   Slot<kStages> slot;
   for (int index = blockIdx.x; index < work.pieces(); index += gridDim.x) {
     const Piece piece = work.piece(index);
-    const Range units = work.units_of(piece.slices);
-    for (int unit = units.begin; unit < units.end; ++unit, slot.advance()) {
+    const Range stages = stages_of(piece);
+#pragma unroll 1
+    for (int stage = stages.begin; stage < stages.end; ++stage, slot.advance()) {
       if (early) {
         --early;
       } else {
         barrier_await(&shared.empty[slot.index], slot.parity ^ 1);
-        request_weights(piece, unit, slot.index);
+        request_weights(piece, stage, slot.index);
       }
-      Barrier* full = &shared.full[slot.index];
-      const auto input = [&](int panel) { return unit * kUnitInputs + panel * kPanelInputs; };
-      if constexpr (kCluster == 2) {
-        const int panel = blockIdx.x % 2;
-        broadcast_tile<2>(shared.x[slot.index][panel], p.x, full, input(panel), piece.first_token, 0);
-      } else {
-        for (int panel = 0; panel < 2; ++panel)
-          copy_tile(shared.x[slot.index][panel], p.x, full, lasting_policy(), input(panel), piece.first_token, 0);
-      }
+      request_x(piece, stage, slot.index);
     }
   }
 }
@@ -76,40 +88,45 @@ DEVICE void release(Barrier* empty, int lane) {
 
 // Sums `count` units from zero. Rows of x beyond the piece's tokens are junk, and so are their sums, which nobody
 // stores.
+//
+// A batch reads its fragments until the wait after the next one. Nothing may be loaded into them before that, which
+// ci/check_wgmma.py checks in the machine code.
 DEVICE void multiply(Sums& sums, Shared& shared, Slot<kStages>& slot, int count, int warp, int lane) {
   u32 a[2][kBatchSteps][kWarpTiles][4];
   int previous = 0;
 #pragma unroll 1
   for (int unit = 0; unit < count; ++unit) {
-    barrier_await(&shared.full[slot.index], slot.parity);
     LaneWeights weights[kWarpTiles];
-    const u64 x = swizzled_matrix(shared.x[slot.index]);
 #pragma unroll
-    for (int batch = 0; batch < kBatches; ++batch) {
-      // Dense weights are fragments as they come, so loading a whole unit would overwrite registers that the previous
-      // batch still reads. Each batch loads anew, and what it does not use is dropped.
+    for (int first = 0; first < kUnitSteps; first += kBatchSteps) {
+      const int in_stage = first % kStageSteps;
+      auto& fragments = a[first / kBatchSteps % 2];
+      if (in_stage == 0) barrier_await(&shared.full[slot.index], slot.parity);
 #pragma unroll
-      for (int r = 0; r < kWarpTiles; ++r)
-        if (batch == 0 || kDense) weights[r].load(shared.weights[slot.index][warp * kWarpTiles + r], lane);
+      for (int r = 0; r < kWarpTiles; ++r) {
+        const u8* from = shared.weights[slot.index][warp * kWarpTiles + r];
+        if (!kDense && first == 0) weights[r].load(from, lane);
 #pragma unroll
-      for (int i = 0; i < kBatchSteps * kWarpTiles; ++i) {
-        weights[i % kWarpTiles].expand(a[batch % 2][i / kWarpTiles][i % kWarpTiles],
-                                       batch * kBatchSteps + i / kWarpTiles);
-        pin(a[batch % 2][i / kWarpTiles][i % kWarpTiles]);
+        for (int i = 0; i < kBatchSteps; ++i) {
+          if constexpr (kDense)
+            weights[r].codes[first + i] = reinterpret_cast<const Vector*>(from)[(in_stage + i) * kWarp + lane];
+          weights[r].expand(fragments[i][r], first + i);
+          pin(fragments[i][r]);
+        }
       }
+      const u64 x = swizzled_matrix(shared.x[slot.index]);
       wgmma_fence();
 #pragma unroll
       for (int i = 0; i < kBatchSteps * kWarpTiles; ++i) {
-        const int step = batch * kBatchSteps + i / kWarpTiles;
-        wgmma<T>(sums[i % kWarpTiles], a[batch % 2][i / kWarpTiles][i % kWarpTiles],
-                 x + (step / 4 * kPanelBytes + step % 4 * 32) / 16, unit > 0 || step > 0);
+        const int r = i % kWarpTiles, step = in_stage + i / kWarpTiles;
+        const int offset = step / kPanelSteps * kPanelBytes + step % kPanelSteps * kStepInputs * 2;
+        wgmma<T>(sums[r], fragments[i / kWarpTiles][r], x + offset / 16, unit > 0 || first > 0 || step > 0);
       }
       wgmma_commit();
       wgmma_await<1>();
-      if (batch == 0 && unit > 0) release(&shared.empty[previous], lane);
+      if (in_stage == 0 && (unit > 0 || first > 0)) release(&shared.empty[previous], lane);
+      if (in_stage + kBatchSteps == kStageSteps) previous = slot.index, slot.advance();
     }
-    previous = slot.index;
-    slot.advance();
   }
   wgmma_await<0>();
 #pragma unroll

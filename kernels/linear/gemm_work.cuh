@@ -91,7 +91,7 @@ struct Work {
   }
 
   DEVICE void write(const Piece& piece, const Sums& sums, int warp, int lane) const {
-    constexpr int kAtOnce = kTokens / 4 < 32 ? kTokens / 4 : 32;  // residuals in flight together
+    constexpr int kAtOnce = kTokens <= 128 ? kTokens / 4 : kTokens / 16;  // residuals in flight together
     const Output mine = out.of_tokens({piece.first_token + lane % 4 * 2, piece.end_token});
 #pragma unroll
     for (int r = 0; r < kWarpTiles; ++r) {

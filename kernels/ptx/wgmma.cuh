@@ -112,6 +112,7 @@ DEVICE void pin(u32 (&registers)[kCount]) {
 #define NIBBLE_SUMS_32(at) NIBBLE_SUMS_16(at), NIBBLE_SUMS_16(at + 16)
 #define NIBBLE_SUMS_48(at) NIBBLE_SUMS_32(at), NIBBLE_SUMS_16(at + 32)
 #define NIBBLE_SUMS_64(at) NIBBLE_SUMS_32(at), NIBBLE_SUMS_32(at + 32)
+#define NIBBLE_SUMS_88(at) NIBBLE_SUMS_64(at), NIBBLE_SUMS_16(at + 64), NIBBLE_SUMS_8(at + 80)
 #define NIBBLE_TEN(d) "%" #d "0, %" #d "1, %" #d "2, %" #d "3, %" #d "4, %" #d "5, %" #d "6, %" #d "7, %" #d "8, %" #d "9, "
 #define NIBBLE_LIST_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define NIBBLE_LIST_16 NIBBLE_TEN() "%10, %11, %12, %13, %14, %15"
@@ -119,6 +120,7 @@ DEVICE void pin(u32 (&registers)[kCount]) {
 #define NIBBLE_LIST_48 NIBBLE_TEN() NIBBLE_TEN(1) NIBBLE_TEN(2) NIBBLE_TEN(3) "%40, %41, %42, %43, %44, %45, %46, %47"
 #define NIBBLE_SIXTY NIBBLE_TEN() NIBBLE_TEN(1) NIBBLE_TEN(2) NIBBLE_TEN(3) NIBBLE_TEN(4) NIBBLE_TEN(5)
 #define NIBBLE_LIST_64 NIBBLE_SIXTY "%60, %61, %62, %63"
+#define NIBBLE_LIST_88 NIBBLE_SIXTY NIBBLE_TEN(6) NIBBLE_TEN(7) "%80, %81, %82, %83, %84, %85, %86, %87"
 
 // `keep` names the operand that says whether to accumulate, and `rest` is the instruction's text after its sums.
 #define NIBBLE_WGMMA_TYPED(type, n, sums, keep, rest, ...)                                              \
@@ -134,12 +136,13 @@ DEVICE void pin(u32 (&registers)[kCount]) {
 template <class T, bool kTransposed = false, int kSums>
 DEVICE void wgmma(float (&c)[kSums], const u32 (&a)[4], u64 b, bool accumulate) {
 #define NIBBLE_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(kTransposed))
-  static_assert(kSums == 8 || kSums == 16 || kSums == 32 || kSums == 48 || kSums == 64, "no such shape is spelled out");
+  static_assert(kSums == 8 || kSums == 16 || kSums == 32 || kSums == 48 || kSums == 64 || kSums == 88, "no such shape is spelled out");
   NIBBLE_WGMMA(16, 8, "{%9, %10, %11, %12}, %13, keep, 1, 1, %14", NIBBLE_INPUTS);
   NIBBLE_WGMMA(32, 16, "{%17, %18, %19, %20}, %21, keep, 1, 1, %22", NIBBLE_INPUTS);
   NIBBLE_WGMMA(64, 32, "{%33, %34, %35, %36}, %37, keep, 1, 1, %38", NIBBLE_INPUTS);
   NIBBLE_WGMMA(96, 48, "{%49, %50, %51, %52}, %53, keep, 1, 1, %54", NIBBLE_INPUTS);
   NIBBLE_WGMMA(128, 64, "{%65, %66, %67, %68}, %69, keep, 1, 1, %70", NIBBLE_INPUTS);
+  NIBBLE_WGMMA(176, 88, "{%89, %90, %91, %92}, %93, keep, 1, 1, %94", NIBBLE_INPUTS);
 #undef NIBBLE_INPUTS
 }
 // clang-format on

@@ -12,7 +12,7 @@ use crate::{Arg, Call, Planner, Target};
 /// Sums that wait for the reducing launch stay in L2 up to about this size.
 const MOST_PARTIAL_BYTES: usize = 32 << 20;
 /// A deeper ring only lengthens the queues to memory.
-const MOST_STAGES: usize = 5;
+const MOST_UNITS: usize = 5;
 /// Leaves room for a small kernel's block on the same multiprocessor.
 const SPARE_SHARED: usize = 4096;
 
@@ -20,7 +20,7 @@ const SPARE_SHARED: usize = 4096;
 /// With many tokens, or a wide matrix, there is enough work without splitting K, and accumulators are scarce.
 pub(super) fn slices(target: &Target, weights: &Packed, tokens: usize, wide: bool) -> usize {
     let most = match tokens {
-        _ if target.batch_invariant || weights.layout.bits == 16 => MOST_SLICES,
+        _ if target.batch_invariant || weights.layout.is_dense() => MOST_SLICES,
         ..=8 => MOST_SLICES,
         _ if wide => 1,
         9..=128 => 4,
@@ -28,6 +28,11 @@ pub(super) fn slices(target: &Target, weights: &Packed, tokens: usize, wide: boo
         _ => 1,
     };
     most.min(weights.units())
+}
+
+/// The stages that one unit of K is cut into.
+fn unit_stages(target: &Target, weights: &Packed) -> usize {
+    if target.warpgroup_mma && weights.layout.is_dense() { 2 } else { 1 }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +54,7 @@ impl Gemm {
             ..=16 => &[16],
             17..=32 => &[32],
             33..=64 => &[64],
+            _ if target.warpgroup_mma && weights.layout.is_dense() => &[176, 128, 96, 64],
             _ if target.warpgroup_mma => &[128, 96, 64],
             _ => &[128, 64],
         };
@@ -60,7 +66,7 @@ impl Gemm {
                 }
             }
         }
-        let forced = knob(&format!("G{}_{}", weights.rows, weights.k), 0);
+        let forced = knob("G", 0);
         if forced != 0 {
             let (tokens, warps, warp_tiles, splits) =
                 (forced / 10000, forced / 100 % 100, forced / 10 % 10, forced % 10);
@@ -78,13 +84,19 @@ impl Gemm {
         self.warp_tiles * self.tokens / 2 * if self.slices > 1 && self.splits == 1 { 2 } else { 1 }
     }
 
-    fn stage_bytes(self, weights: &Packed) -> usize {
+    /// The bytes of x and of the weights for one unit of K.
+    fn unit_bytes(self, weights: &Packed) -> usize {
         self.tokens * UNIT_INPUTS * 2 + self.tiles() * weights.layout.unit_bytes()
+    }
+
+    fn stage_bytes(self, target: &Target, weights: &Packed) -> usize {
+        self.unit_bytes(weights) / unit_stages(target, weights)
     }
 
     fn stages(self, target: &Target, weights: &Packed) -> usize {
         let spare = if target.warpgroup_mma { SPARE_SHARED } else { 0 };
-        ((target.shared_per_block - spare) / self.stage_bytes(weights)).min(MOST_STAGES)
+        ((target.shared_per_block - spare) / self.stage_bytes(target, weights))
+            .min(MOST_UNITS * unit_stages(target, weights))
     }
 
     /// Blocks that fetch x together. That pays once L2 is the limit and launches are long.
@@ -102,8 +114,16 @@ impl Gemm {
     }
 
     fn fits(self, target: &Target, weights: &Packed, tokens: usize) -> bool {
-        self.accumulators() <= if self.warps == 8 { 128 } else { 96 }
-            && self.stages(target, weights) >= if target.warpgroup_mma { 3 } else { 2 }
+        // Dense weights need no registers for their expansion.
+        let accumulators = if self.warps > 8 {
+            96
+        } else if weights.layout.is_dense() && target.warpgroup_mma {
+            176
+        } else {
+            128
+        };
+        self.accumulators() <= accumulators
+            && self.stages(target, weights) >= 1 + unit_stages(target, weights) + usize::from(target.warpgroup_mma)
             && self.partial_bytes(weights, tokens) <= MOST_PARTIAL_BYTES
             && (self.splits == 1 || tokens <= usize::from(u16::MAX))
     }
@@ -117,7 +137,7 @@ impl Gemm {
         const LAUNCH: usize = 4000;
         let multiply = if target.warpgroup_mma { self.tokens } else { self.tokens * 8 / 5 };
         let fetched_by_partner = self.tokens * UNIT_INPUTS * (self.cluster(target, weights, tokens) - 1);
-        let fetch = (self.stage_bytes(weights) - fetched_by_partner) / L2_BYTES;
+        let fetch = (self.unit_bytes(weights) - fetched_by_partner) / L2_BYTES;
         let unit = (self.tiles() * (multiply + EXPANSION / 2).max(EXPANSION)).max(fetch);
         let own_slices = self.slices.div_ceil(self.splits);
         let output = self.tiles() * TILE_ROWS * self.tokens * if self.splits > 1 { 4 * own_slices } else { 2 };
@@ -128,15 +148,15 @@ impl Gemm {
         blocks.max(memory) + blocks.min(memory) / 4 + if self.splits > 1 { reduce } else { 0 }
     }
 
-    /// One copy brings one unit of each of a block's tiles. A row of a copy is 2 KiB at most, so a larger unit is two.
-    fn weight_map(self, weights: &Packed) -> TensorMap {
+    /// One copy brings one stage of each of a block's tiles. A row of a copy is 2 KiB at most, so a larger unit is two.
+    fn weight_map(self, target: &Target, weights: &Packed) -> TensorMap {
         let rows = weights.layout.unit_bytes().div_ceil(2048);
         let row_bytes = weights.layout.unit_bytes() / rows;
         TensorMap {
             swizzled: false,
             dims: [row_bytes / 8, rows * weights.units(), weights.tiles()].map(|size| size as u64).to_vec(),
             strides: vec![row_bytes as u64, weights.tile_bytes() as u64],
-            tile: [row_bytes / 8, rows, self.tiles()].map(|size| size as u32).to_vec(),
+            tile: [row_bytes / 8, rows / unit_stages(target, weights), self.tiles()].map(|size| size as u32).to_vec(),
         }
     }
 
@@ -175,7 +195,7 @@ impl Gemm {
             ];
             sizes.into_iter().fold(product.append_output(call), Call::int)
         };
-        let ring = stages * self.stage_bytes(weights);
+        let ring = stages * self.stage_bytes(target, weights);
 
         planner.launch(if target.warpgroup_mma {
             let (registers, feeder) = match (self.accumulators(), self.warps) {
@@ -194,7 +214,7 @@ impl Gemm {
             // More than half of the shared memory, so that no multiprocessor gets two blocks while another has none.
             let shared = (ring + stages * 16).max(target.shared_per_multiprocessor / 2);
             let call = call.shared(shared).arg(Arg::TensorMap { place: product.x, map });
-            append_work(call.arg(Arg::TensorMap { place: weights.place(), map: self.weight_map(weights) }))
+            append_work(call.arg(Arg::TensorMap { place: weights.place(), map: self.weight_map(target, weights) }))
         } else {
             let call = Call::new(kernel("linear/gemm.cu", "gemm"), [pieces, 1, 1], self.warps * 32).shared(ring);
             append_work(call.reads_vectors(product.x).long(product.x_stride)).int(weights.k)

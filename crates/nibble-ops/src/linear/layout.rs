@@ -29,15 +29,19 @@ impl Layout {
         Self { dtype, bits, block, zero_points: linear.parts.iter().any(|part| part.zero_points.is_some()) }
     }
 
+    pub fn is_dense(self) -> bool {
+        self.bits == 16
+    }
+
     pub fn unit_bytes(self) -> usize {
-        let blocks = if self.bits == 16 { 0 } else { UNIT_INPUTS / self.block };
+        let blocks = if self.is_dense() { 0 } else { UNIT_INPUTS / self.block };
         let zero_words = if self.zero_points { (blocks * self.bits).div_ceil(16) } else { 0 };
         TILE_ROWS * UNIT_INPUTS * self.bits / 8 + TILE_ROWS / 2 * (blocks + zero_words) * 4
     }
 
     /// A kernel on this layout, named as in `int4_gemm`.
     pub fn kernel(self, source: &'static str, name: &str) -> KernelSpec {
-        let name = if self.bits == 16 { format!("dense_{name}") } else { format!("int{}_{name}", self.bits) };
+        let name = if self.is_dense() { format!("dense_{name}") } else { format!("int{}_{name}", self.bits) };
         KernelSpec::new(source, name)
             .with("ELEMENT", c_type(self.dtype))
             .with("BITS", self.bits)
