@@ -1,5 +1,6 @@
 //! Operators. Each validates its node at load and, for given input shapes, returns launches as data.
 
+mod ahead;
 mod attention;
 mod call;
 mod dequantize;

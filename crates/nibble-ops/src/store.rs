@@ -1,12 +1,14 @@
 //! The weight store: owns every constant on the device, and holds equal contents once.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
-use nibble_device::{Address, Device, KernelSpec, Launch};
+use nibble_device::{Address, Device, Kernel, KernelSpec, Launch};
 use nibble_graph::{Constant, DataType, Graph, Linear, ValueId};
 
+use crate::ahead::CompileAhead;
 use crate::linear::{Packed, pack, same_weights};
 use crate::{Buffer, Target, Tensor};
 
@@ -28,6 +30,9 @@ pub struct WeightStore {
     sequence: Sequence,
     /// Where weights wait, in ONNX's layout, to be repacked; with its size.
     staging: Option<(Address, usize)>,
+    /// Kept here, since the device would make the store wait for what compiles ahead.
+    repacking: HashMap<KernelSpec, Kernel>,
+    ahead: CompileAhead,
 }
 
 impl WeightStore {
@@ -43,6 +48,8 @@ impl WeightStore {
             in_order: Vec::new(),
             sequence: Sequence::default(),
             staging: None,
+            repacking: HashMap::new(),
+            ahead: CompileAhead::default(),
         }
     }
 
@@ -72,6 +79,7 @@ impl WeightStore {
     /// Waits for the uploads. After this the graph's constants may go away.
     pub fn finish(&mut self) -> Result<()> {
         self.sequence.get_or_init(|| std::mem::take(&mut self.in_order));
+        self.ahead.finish()?;
         self.release_staging()?;
         self.device.trim()?;
         self.device.synchronize()
@@ -93,6 +101,15 @@ impl WeightStore {
     pub(crate) fn enlist(&mut self, packed: Packed) -> (Sequence, usize) {
         self.in_order.push(packed);
         (self.sequence.clone(), self.in_order.len() - 1)
+    }
+
+    pub(crate) fn target(&self) -> &Target {
+        &self.target
+    }
+
+    /// Notes a kernel that a decode step will need.
+    pub(crate) fn expect(&mut self, spec: KernelSpec) {
+        self.ahead.expect(spec, &self.device, self.target.arch, &self.cache_dir);
     }
 
     pub(crate) fn upload(&mut self, bytes: &[u8]) -> Result<Address> {
@@ -127,8 +144,11 @@ impl WeightStore {
         Ok(addresses)
     }
 
-    pub(crate) fn launch(&self, spec: &KernelSpec, blocks: usize, threads: u32, params: &[u8]) -> Result<()> {
-        let kernel = self.device.compile(&[spec], self.target.arch, &self.cache_dir)?[0];
+    pub(crate) fn launch(&mut self, spec: &KernelSpec, blocks: usize, threads: u32, params: &[u8]) -> Result<()> {
+        if !self.repacking.contains_key(spec) {
+            self.repacking.insert(spec.clone(), self.device.compile(&[spec], self.target.arch, &self.cache_dir)?[0]);
+        }
+        let kernel = self.repacking[spec];
         let grid = [blocks.try_into()?, 1, 1];
         self.device.launch(&[Launch {
             kernel,

@@ -18,7 +18,7 @@ pub(crate) use self::pack::{pack, same_weights};
 use crate::norm::{Gain, normalize};
 use crate::store::Sequence;
 use crate::strided::{Walk, broadcast_shape};
-use crate::{Call, Op, Place, Planner, Tensor, WeightStore};
+use crate::{Call, Op, Place, Planner, Target, Tensor, WeightStore};
 
 /// The limit on K, on N and on the number of tokens.
 const MOST: usize = 1 << 24;
@@ -26,6 +26,7 @@ const MOST: usize = 1 << 24;
 struct LinearOp {
     linear: Linear,
     dtype: DataType,
+    has_residual: bool,
     loaded: Option<Loaded>,
 }
 
@@ -53,7 +54,7 @@ struct Product {
 
 pub(crate) fn parse(graph: &Graph<'_>, node: &Node<'_>) -> Result<Box<dyn Op>> {
     let (linear, dtype) = describe(graph, node)?;
-    Ok(Box::new(LinearOp { linear, dtype, loaded: None }))
+    Ok(Box::new(LinearOp { linear, dtype, has_residual: node.input(1).is_some(), loaded: None }))
 }
 
 /// The description of a `Linear` or `Lookup` node, and the type of its output.
@@ -77,6 +78,7 @@ impl Op for LinearOp {
         };
         let (sequence, position) = store.enlist(weights);
         self.loaded = Some(Loaded { weights, bias, gain, sequence, position });
+        self.decode_kernels(store.target(), &weights)?.into_iter().for_each(|spec| store.expect(spec));
         Ok(())
     }
 
@@ -84,8 +86,7 @@ impl Op for LinearOp {
         let loaded = self.loaded.as_ref().context("the weights are not loaded")?;
         let (x, k) = (planner.input(0)?, self.linear.k);
         ensure!(x.shape.last() == Some(&k), "the input has shape {:?}, but its last axis must be K = {k}", x.shape);
-        let width = loaded.weights.rows / if self.linear.gate.is_some() { 2 } else { 1 };
-        let shape = [&x.shape[..x.shape.len() - 1], &[width]].concat();
+        let shape = [&x.shape[..x.shape.len() - 1], &[self.width(&loaded.weights)]].concat();
         match planner.optional(1) {
             Some(residual) if residual.shape != shape => {
                 let product = planner.scratch(self.dtype, &shape);
@@ -103,6 +104,20 @@ impl Op for LinearOp {
 }
 
 impl LinearOp {
+    fn width(&self, weights: &Packed) -> usize {
+        weights.rows / if self.linear.gate.is_some() { 2 } else { 1 }
+    }
+
+    /// The kernels that a step of one token needs.
+    fn decode_kernels(&self, target: &Target, weights: &Packed) -> Result<Vec<KernelSpec>> {
+        let [x, residual] =
+            [weights.k, self.width(weights)].map(|width| Tensor::new(self.dtype, &[width], weights.place()));
+        let inputs = [Some(&x), self.has_residual.then_some(&residual)];
+        let mut planner = Planner::new(target, 0, &inputs, &[]);
+        self.plan(&mut planner)?;
+        Ok(planner.finish().calls.into_iter().map(|call| call.kernel).collect())
+    }
+
     fn multiply(
         &self,
         planner: &mut Planner<'_>,
