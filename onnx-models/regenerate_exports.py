@@ -52,6 +52,22 @@ LONGROPE = {
     "long_factor": [1 + i / 2 for i in range(48)],
 }
 WINDOWED = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"], "query_pre_attn_scalar": 256}
+HYBRID = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e7,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [11, 11, 10],
+        "mrope_interleaved": True,
+    },
+}
+VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 1, "out_hidden_size": 128}
 GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.5, "logits_scaling": 1.5}
 FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "llama": ("llama", shape(256, 384, 4, 2, 64, tie_word_embeddings=True)),
@@ -60,6 +76,7 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen2": ("qwen2", shape(448, 640, 7, 1, 64, tie_word_embeddings=True)),
     "qwen3": ("qwen3", shape(256, 512, 4, 2, 128)),
     "qwen3s": ("qwen3", shape(128, 384, 4, 2, 128, tie_word_embeddings=True)),
+    "qwen35": ("qwen3_5", {"text_config": shape(128, 384, 2, 1, 256, **HYBRID), "vision_config": VISION}),
     "phi3": ("phi3", shape(384, 512, 4, 4, 96, original_max_position_embeddings=1024)),
     "phi4": (
         "phi3",
@@ -102,6 +119,7 @@ OPTIONS: dict[str, list[str]] = {
     "unfused": ["fuse_qkv=false", "fuse_qk_norm_gqa=false"],
     "fullkv": ["windowed_kv_cache=false"],
     "qdq": ["use_qdq=true"],
+    "gdn": ["linear_attn_op=gated_delta_net"],
     "sm80": ["matmulnbits_weights_prepacked=1"],
     "sm90": ["matmulnbits_weights_prepacked=2"],
 }
@@ -109,9 +127,8 @@ OPTIONS: dict[str, list[str]] = {
 
 def make_checkpoint(family: str, folder: Path) -> None:
     model_type, fields = FAMILIES[family]
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(model_type, **copy.deepcopy(fields))
-    )
+    auto = transformers.AutoModelForImageTextToText if "text_config" in fields else transformers.AutoModelForCausalLM
+    model = auto.from_config(transformers.AutoConfig.for_model(model_type, **copy.deepcopy(fields)))
     for name, p in model.named_parameters():
         noise = torch.randn(p.shape, generator=torch.Generator().manual_seed(zlib.crc32(f"{family}/{name}".encode())))
         # A zero-mean final norm keeps Gemma's scaled, tied embedding from just echoing its input.

@@ -35,6 +35,14 @@ FEEDS = STEP | {
     "past_int8": np.zeros((1, 1, 10, 64), np.int8),
     "codes": RNG.integers(-100, 100, (64, 64), np.int8),
     "flag": np.array(True),
+    "three_ids": RNG.integers(0, 64, (3, 2, 3)),
+    "heads": normal(RNG, FP16, 2, 3, 2, 32),
+    "state": normal(RNG, FP16, 2, 2, 32, 32),
+    "wide_state": normal(RNG, FP32, 2, 2, 32, 32),
+    "gate": normal(RNG, FP16, 2, 3, 2, std=0.1),
+    "wide_gate": normal(RNG, FP32, 2, 3, 2),
+    "history": normal(RNG, FP16, 2, 4, 64),
+    "counts": np.array([1, 2], np.int32),
 }
 CONSTANTS = {
     **quantised(64, 64, block=16, zero_points="packed").constants(),
@@ -56,10 +64,16 @@ CONSTANTS = {
     "end": np.array([50]),
     "sizes": np.array([24, 40]),
     "flat": np.array([6, 64]),
+    "taps": normal(RNG, FP16, 64, 1, 3),
+    "rate": normal(RNG, FP32, 2),
+    "offset": normal(RNG, FP32, 2),
 }
 SIZES = "K = 64, N = 64, bits = 4, block_size = 16"
 GQA = "Y, Yk, Yv = com.microsoft.GroupQueryAttention <num_heads = 2, kv_num_heads = 1"
 STATE = "q, k, v, past_k, past_v, seqlens_k, total"
+CONVOLUTION = "Y, Ystate = com.microsoft.CausalConvWithState <channels_last = 1"
+RECURRENCE = "Y, Ystate = com.microsoft.LinearAttention <q_num_heads = 2, kv_num_heads = 2"
+MROTARY = "Y = com.microsoft.MRotaryEmbedding <num_heads = 1, rotary_embedding_dim = 32, mrope_section = [9, 4, 3]"
 REDUCTIONS = ("ReduceSum", "ReduceMax", "ReduceMin", "ReduceMean")
 
 HANDLED = [
@@ -85,6 +99,16 @@ HANDLED = [
     "Y = LayerNormalization <axis = 1, epsilon = 0.5, stash_type = 1> (x, plane, plane)",
     'Y, "", "", Ysum = com.microsoft.SkipSimplifiedLayerNormalization <epsilon = 0.5> (x, skip, gain, shift)',
     'Y, "", "", Ysum = com.microsoft.SkipLayerNormalization <epsilon = 0.5> (x, skip, gain, shift, gain)',
+    f'{CONVOLUTION}, ndim = 1, dilation = 2, activation = "swish"> (x, taps, shift, history)',
+    f'{RECURRENCE}, update_rule = "gated", scale = 0.5, chunk_size = 2> (x, skip, x, state, gate)',
+    f'{RECURRENCE}, update_rule = "delta"> (x, skip, x, "", "", gate)',
+    'Y, Ystate = com.microsoft.GatedDeltaNet <update_rule = "gated_delta", scale = 0.5, chunk_size = 32, qk_l2_norm = 1,'
+    ' gate_activation = "qwen", beta_activation = "sigmoid">'
+    ' (heads, heads, heads, "", wide_gate, wide_gate, wide_state, rate, offset)',
+    "Y, Ybeta = com.microsoft.LinearAttentionGate (gate, offset, rate, gate)",
+    "Y = com.microsoft.GatedRMSNorm <epsilon = 0.5> (x, gain, skip)",
+    "Y = LpNormalization <axis = 1, p = 1> (x)",
+    f"{MROTARY}, mrope_layout = 1, interleaved = 1> (x, three_ids, cos, sin)",
     "Y = Gather <axis = 1> (x, ids)",
     "Y = Cast <to = 6> (x)",
     "Y = Clip (x, low, high)",
@@ -113,6 +137,13 @@ HANDLED_OR_DECLINED = [
     "Y = com.microsoft.Range (first, end, last)",
     "Y = com.microsoft.RotaryEmbedding <scale = 2.0> (x, ids, cos, sin)",
     "Y = com.microsoft.RotaryEmbedding <is_packed_batching = 1> (x, ids, cos, sin)",
+    f"{MROTARY}, scale = 2.0> (x, three_ids, cos, sin)",
+    f"{MROTARY}, is_packed_batching = 1> (x, three_ids, cos, sin)",
+    f"{CONVOLUTION}, state_window = 2> (x, taps)",
+    f'{RECURRENCE}, update_rule = "linear", state_window = 2> (x, skip, x)',
+    "Y, Ystate, Yupdate = com.microsoft.GatedDeltaNet <state_update_capacity = 2>"
+    ' (heads, heads, heads, "", wide_gate, wide_gate, wide_state, "", "", counts, counts)',
+    "Y = com.microsoft.GatedDeltaNet (heads, heads, heads, counts, wide_gate, wide_gate, wide_state)",
     "Y = SimplifiedLayerNormalization <axis = 1> (x, plane)",
     "Y = RMSNormalization <axis = 1> (x, plane)",
     "Y, Yinverse = SimplifiedLayerNormalization (x, gain)",

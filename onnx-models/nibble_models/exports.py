@@ -81,6 +81,8 @@ def _draw(name: str, shape: tuple[int, ...], gain: float, rng: np.random.Generat
     noise = rng.standard_normal(shape)
     if name.endswith(("scale", "scales")):  # of either sign, as in real exports
         return np.asarray((np.sign(noise) + 0.2 * noise) / gain)
+    if name.endswith(("A_log", "neg_exp_A")):  # slow decays, so that a state matters for many tokens
+        return np.asarray(0.5 * noise - 2 if name.endswith("A_log") else -np.exp(0.5 * noise - 2))
     if name.endswith("bias"):
         return 0.2 * noise
     if "final_norm" in name:  # mixed signs keep a tied head from echoing the input token

@@ -14,9 +14,15 @@ from .values import Arrays, DType
 
 NODE_NAME = "node_under_test"
 MICROSOFT = {
+    "CausalConvWithState",
     "FastGelu",
+    "GatedDeltaNet",
+    "GatedRMSNorm",
     "GatherBlockQuantized",
     "GroupQueryAttention",
+    "LinearAttention",
+    "LinearAttentionGate",
+    "MRotaryEmbedding",
     "MatMulNBits",
     "QuickGelu",
     "RotaryEmbedding",

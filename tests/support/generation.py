@@ -29,23 +29,39 @@ def tokens(batch: int, count: int, seed: int = 0) -> Array:
 
 
 class Generation:
-    """A batch of sequences and their cache. Bound caches start as NaN."""
+    """A batch of sequences and their cache. Bound caches start as NaN, and recurrent states as zeros.
 
-    def __init__(self, session: Session, folder: Path, style: Style, batch: int = 1, capacity: int = 64) -> None:
+    With `alternate` each state has two buffers, which swap after a step. That needs the style GROWING_MASK.
+    """
+
+    def __init__(
+        self,
+        session: Session,
+        folder: Path,
+        style: Style,
+        batch: int = 1,
+        capacity: int = 64,
+        *,
+        alternate: bool = False,
+    ) -> None:
         model = json.loads((folder / "genai_config.json").read_text())["model"]
         decoder = model["decoder"]
         self.session, self.style, self.capacity, self.vocab = session, style, capacity, model["vocab_size"]
-        self.lengths = np.zeros(batch, np.int64)
+        self.lengths, self.first_position = np.zeros(batch, np.int64), 0
         past = [value for value in session.ort.get_inputs() if value.name.startswith("past_key_values")]
         self.dtype = TYPES[past[0].type]
         shape = (batch, decoder["num_key_value_heads"], 0 if style is Style.PLAIN else capacity, decoder["head_size"])
         self._host = {value.name: np.full(shape, np.nan, self.dtype) for value in past}
-        self._present = {name: name.replace("past_key_values", "present") for name in self._host}
+        recurrent = [value for value in session.ort.get_inputs() if value.name.startswith("past.")]
+        states = {value.name: np.zeros((batch, *value.shape[1:]), TYPES[value.type]) for value in recurrent}
+        self._host |= states
+        self._spare = {name: upload(state + np.nan) for name, state in states.items() if alternate}
+        self._present = {name: f"present.{name.partition('.')[2]}" for name in self._host}
         self.cache = {} if style is Style.PLAIN else {name: upload(array) for name, array in self._host.items()}
         self._fixed: dict[int, tuple[dict[str, ort.OrtValue], ort.IOBinding]] = {}
 
     def _bind(self, inputs: dict[str, ort.OrtValue], outputs: dict[str, ort.OrtValue]) -> ort.IOBinding:
-        shared = {self._present[name]: value for name, value in self.cache.items()}
+        shared = {self._present[name]: value for name, value in (self.cache | self._spare).items()}
         return self.session.bind(inputs | self.cache, outputs | shared)
 
     def _run_fixed(self, feeds: dict[str, Array]) -> Array:
@@ -59,15 +75,21 @@ class Generation:
             overwrite(inputs[name], array)
         return download(self.session.run_bound(binding)["logits"])
 
-    def step(self, ids: Array, lengths: Sequence[int] | None = None) -> Array:
-        """Returns the logits. `lengths` are those after the step, for a padded prompt or a rewind."""
+    def step(self, ids: Array, lengths: Sequence[int] | None = None, width: int = 0) -> Array:
+        """Returns the logits. `lengths` are those after the step, for a padded prompt or a rewind.
+
+        `width` is the least width of a growing mask.
+        """
         after = self.lengths + ids.shape[1] if lengths is None else np.array(lengths)
         # Attention knows a first prompt, the only step that may hold padding, by a mask of the prompt's width.
         fixed = self.style is Style.FIXED and self.lengths.any()
-        mask = np.arange(self.capacity if fixed else after.max()) < after[:, None]
+        mask = np.arange(self.capacity if fixed else max(after.max(), width)) < after[:, None]
         feeds = {"input_ids": np.ascontiguousarray(ids), "attention_mask": mask.astype(np.int64)}
-        if any(value.name == "position_ids" for value in self.session.ort.get_inputs()):
-            feeds["position_ids"] = np.maximum(after - ids.shape[1], 0)[:, None] + np.arange(ids.shape[1])
+        for value in self.session.ort.get_inputs():
+            if value.name == "position_ids":
+                start = self.first_position + np.maximum(after - ids.shape[1], 0)
+                positions = start[:, None] + np.arange(ids.shape[1])
+                feeds["position_ids"] = np.stack([positions] * 3) if len(value.shape) == 3 else positions
         if self.style is Style.PLAIN:
             outputs = self.session.run(feeds | self._host)
             logits, self._host = outputs["logits"], {name: outputs[self._present[name]] for name in self._host}
@@ -76,6 +98,8 @@ class Generation:
         else:
             binding = self._bind({name: upload(array) for name, array in feeds.items()}, {})
             logits = download(self.session.run_bound(binding)["logits"])
+        for name, spare in self._spare.items():
+            self.cache[name], self._spare[name] = spare, self.cache[name]
         self.lengths = after
         return logits
 

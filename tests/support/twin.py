@@ -1,6 +1,7 @@
 """Rewrites a graph into an fp32 one of the same meaning that the CPU provider runs correctly."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -45,6 +46,34 @@ def _separate_norms(node: onnx.NodeProto) -> list[onnx.NodeProto]:
     return nodes
 
 
+def _spelled_out(node: onnx.NodeProto, graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    """The CPU provider lacks GatedDeltaNet. This gives that of an export in the operators that it stands for."""
+    given = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+    assert (given["gate_activation"], given["beta_activation"], given["qk_l2_norm"]) == (b"qwen", b"sigmoid", 1)
+    q, k, v, _, a, b, past, a_log, bias = node.input
+    heads = next(tensor.dims[0] for tensor in graph.initializer if tensor.name == a_log)
+    nodes = []
+
+    def add(kind: str, *inputs: str, outputs: int = 1, **attributes: Any) -> list[str]:
+        names = [f"{node.output[0]}/{len(nodes)}/{slot}" for slot in range(outputs)]
+        nodes.append(helper.make_node(kind, inputs, names, **attributes))
+        return names
+
+    # Every query head is repeated for its value heads, so that their number need not be known.
+    group = add("Div", *add("Shape", v, start=2, end=3), *add("Shape", q, start=2, end=3))
+    repeats = add("Concat", *add("Constant", value_ints=[1, 1, 1]), *group, axis=0)
+    packed = add("Constant", value_ints=[0, 0, -1])
+    q, k = (add("Tile", *add("LpNormalization", x), *repeats)[0] for x in (q, k))
+    vectors = [add("Reshape", x, *packed)[0] for x in (q, k, v)]
+    gates = add("LinearAttentionGate", a, bias, *add("Neg", *add("Exp", a_log)), b, outputs=2, domain=node.domain)
+    state = add("Transpose", past, perm=[0, 1, 3, 2])
+    rest = {"q_num_heads": heads, "kv_num_heads": heads, "scale": given["scale"], "update_rule": given["update_rule"]}
+    y, present = add("LinearAttention", *vectors, *state, *gates, outputs=2, domain=node.domain, **rest)
+    shape = add("Shape", v)
+    nodes.append(helper.make_node("Reshape", [y, *shape], node.output[:1]))
+    return [*nodes, helper.make_node("Transpose", [present], node.output[1:], perm=[0, 1, 3, 2])]
+
+
 def fp32_twin(source: Model) -> bytes:
     model = onnx.load(source / "model.onnx") if isinstance(source, Path) else onnx.load_from_string(source)
     for graph in graphs(model.graph):
@@ -56,7 +85,7 @@ def fp32_twin(source: Model) -> bytes:
                 value.type.tensor_type.elem_type = TensorProto.FLOAT
         nodes = []
         for node in graph.node:
-            nodes += [*_separate_norms(node), node]
+            nodes += _spelled_out(node, graph) if node.op_type == "GatedDeltaNet" else [*_separate_norms(node), node]
             for attribute in list(node.attribute):
                 if attribute.name in DROPPED:
                     node.attribute.remove(attribute)

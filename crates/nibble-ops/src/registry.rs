@@ -4,7 +4,7 @@ use anyhow::{Result, bail, ensure};
 use nibble_graph::schema::{Branches, MatMulNBits, SkipNorm};
 use nibble_graph::{Attributes, Graph, INTERNAL_DOMAIN, MICROSOFT_DOMAIN, NIBBLE_DOMAIN, Node, rewrite};
 
-use crate::{GemmMode, Op, Target, attention, generators, linear, norm, tree};
+use crate::{GemmMode, Op, Target, attention, generators, hybrid, linear, norm, tree};
 use crate::{dequantize, elementwise, gather, layer_norm, matmul, matmul_nbits, reduce, rotary, slicing, views};
 
 /// Validates a node of a prepared graph. The error is the reason for declining it.
@@ -18,7 +18,15 @@ pub fn parse(graph: &Graph<'_>, node: &Node<'_>) -> Result<Box<dyn Op>> {
         (INTERNAL_DOMAIN, "Choose") => views::parse_choose,
         (MICROSOFT_DOMAIN, "MatMulNBits") => matmul_nbits::parse,
         (MICROSOFT_DOMAIN, "GatherBlockQuantized") => dequantize::parse_gather,
-        ("" | MICROSOFT_DOMAIN, "RotaryEmbedding") => rotary::parse,
+        ("" | MICROSOFT_DOMAIN, "RotaryEmbedding") | (MICROSOFT_DOMAIN, "MRotaryEmbedding") => rotary::parse,
+        (MICROSOFT_DOMAIN, "CausalConvWithState") => hybrid::convolution::parse,
+        (MICROSOFT_DOMAIN, "LinearAttention" | "GatedDeltaNet") | (INTERNAL_DOMAIN, "DeltaRule") => {
+            hybrid::recurrence::parse
+        }
+        (MICROSOFT_DOMAIN, "LinearAttentionGate") => hybrid::gates::parse,
+        (MICROSOFT_DOMAIN, "GatedRMSNorm") => hybrid::head_norm::parse_gated,
+        ("", "LpNormalization") => hybrid::head_norm::parse_lp,
+        (INTERNAL_DOMAIN, "Commit") => hybrid::commit::parse,
         ("", "MatMul" | "Gemm") | (NIBBLE_DOMAIN, "TreeGemm") => matmul::parse,
         ("", "DequantizeLinear") => dequantize::parse,
         ("", "LayerNormalization") => layer_norm::parse,
@@ -69,7 +77,9 @@ pub fn prepare(graph: &mut Graph<'_>, target: &Target) -> Result<()> {
     attention::lower(graph)?;
     if target.fusion {
         rewrite::fuse(graph);
+        hybrid::fusion::fuse(graph);
     }
+    hybrid::commit::defer(graph);
     graph.drop_dead_nodes();
     Ok(())
 }

@@ -1,4 +1,5 @@
 //! RotaryEmbedding, both ONNX Runtime's and the standard one of opset 23, which orders its inputs differently.
+//! Also MRotaryEmbedding, in which each angle follows one of three rows of positions.
 
 use anyhow::{Context, Result, bail, ensure};
 use nibble_device::KernelSpec;
@@ -17,6 +18,25 @@ struct Rotary {
     heads: usize,
     /// The rotated channels of a head; 0 for all.
     width: usize,
+    sections: Option<Sections>,
+}
+
+/// How many angles follow each row of positions, and whether the rows take turns.
+#[derive(Clone, Copy)]
+struct Sections {
+    sizes: [usize; 3],
+    interleaved: bool,
+}
+
+impl Sections {
+    fn read(attributes: &Attributes<'_, '_>) -> Result<Self> {
+        let given = attributes.ints("mrope_section")?.unwrap_or_default();
+        let sizes: Option<Vec<_>> =
+            given.iter().map(|&size| u32::try_from(size).ok().map(|size| size as usize)).collect();
+        let sizes = sizes.and_then(|sizes| sizes.try_into().ok());
+        let sizes = sizes.with_context(|| format!("mrope_section is {given:?}, but must be three sizes"))?;
+        Ok(Self { sizes, interleaved: attributes.switch("mrope_layout", false)? })
+    }
 }
 
 impl Rotary {
@@ -35,6 +55,7 @@ pub(crate) fn parse(graph: &Graph<'_>, node: &Node<'_>) -> Result<Box<dyn Op>> {
         interleaved: attributes.switch("interleaved", false)?,
         heads: size("num_heads")?,
         width: size("rotary_embedding_dim")?,
+        sections: (node.op_type == "MRotaryEmbedding").then(|| Sections::read(&attributes)).transpose()?,
     };
     if !rotary.standard {
         ensure!(attributes.float("scale", 1.0)? == 1.0, "a scale other than 1 is not supported");
@@ -73,7 +94,12 @@ impl Op for Rotary {
         );
         let one_position = !self.standard && positions.is_some_and(|ids| matches!(ids.shape[..], [] | [1]));
         let (name, given) = positions.map_or(("the tables' rows", table), |ids| ("position_ids", &ids.shape));
-        ensure!(one_position || given == [sequences, tokens], "{name} are {given:?}, not [{sequences}, {tokens}]");
+        if let Some(Sections { sizes, .. }) = self.sections {
+            ensure!(given == [3, sequences, tokens], "{name} are {given:?}, not [3, {sequences}, {tokens}]");
+            ensure!(sizes.iter().sum::<usize>() == half, "mrope_section {sizes:?} does not add up to {half} angles");
+        } else {
+            ensure!(one_position || given == [sequences, tokens], "{name} are {given:?}, not [{sequences}, {tokens}]");
+        }
         ensure!(
             positions.is_none() || table.len() == 1,
             "the tables have shape {:?}; they must have 2 axes",
@@ -89,7 +115,10 @@ impl Op for Rotary {
         }
         let (table_rows, sequence_stride) = (table.iter().product(), input.shape[1..].iter().product());
         let sizes = [input.count(), head_size, half, table_rows, tokens, token_stride, sequence_stride];
-        let call = sizes.into_iter().fold(call, Call::long).int(self.interleaved.into()).int(one_position.into());
+        let sections = self.sections.unwrap_or(Sections { sizes: [half, 0, 0], interleaved: false });
+        let call = sizes.into_iter().chain(sections.sizes).fold(call, Call::long).long(sequences * tokens);
+        let call =
+            [sections.interleaved, self.interleaved, one_position].map(usize::from).into_iter().fold(call, Call::int);
         planner.launch(call.check("position {value} is outside the rotary table of {limit} rows"));
         Ok(())
     }

@@ -1,0 +1,80 @@
+//! Lets a LinearAttention absorb its gates and the normalisation of its queries and keys. No result changes by a bit.
+
+use std::collections::HashMap;
+
+use nibble_graph::{Attributes, Graph, INTERNAL_DOMAIN, MICROSOFT_DOMAIN, Node, ValueId};
+
+use super::settings::{BIAS, FUSED, Form, QUERY_FACTOR, RATE, Settings};
+
+/// The absorbed nodes stay in the graph, and are dead unless something else reads them.
+pub(crate) fn fuse(graph: &mut Graph<'_>) {
+    let nodes = graph.nodes.iter().enumerate();
+    let outputs = nodes.flat_map(|(index, node)| node.outputs.iter().flatten().map(move |&id| (id, index)));
+    let producers = outputs.collect();
+    for index in 0..graph.nodes.len() {
+        if let Some(inputs) = (Matcher { graph, producers: &producers }).fused_inputs(&graph.nodes[index]) {
+            let node = &mut graph.nodes[index];
+            (node.domain, node.op_type, node.inputs) = (INTERNAL_DOMAIN.into(), FUSED.into(), inputs);
+        }
+    }
+}
+
+struct Matcher<'g, 'a> {
+    graph: &'g Graph<'a>,
+    producers: &'g HashMap<ValueId, usize>,
+}
+
+impl<'g, 'a> Matcher<'g, 'a> {
+    fn producer(&self, id: ValueId, domain: &str, op_type: &str) -> Option<&'g Node<'a>> {
+        Some(&self.graph.nodes[*self.producers.get(&id)?]).filter(|node| node.is(domain, op_type))
+    }
+
+    /// The input of a Reshape that keeps the first two axes, and the sizes that it asks for after them.
+    fn regrouped(&self, id: ValueId) -> Option<(ValueId, Vec<i64>)> {
+        let node = self.producer(id, "", "Reshape")?;
+        let request = self.graph[node.input(1)?].constant.as_ref()?.to_integers()?;
+        let inner = request.strip_prefix(&[0, 0]).filter(|_| matches!(Attributes::of(node).int("allowzero", 0), Ok(0)));
+        Some((node.input(0)?, inner?.to_vec()))
+    }
+
+    /// The tensor whose heads have unit length in `id`, with their number and size.
+    fn before_unit_length(&self, id: ValueId) -> Option<(ValueId, i64, i64)> {
+        let (normed, packed) = self.regrouped(id)?;
+        let norm = self.producer(normed, "", "LpNormalization")?;
+        let attributes = Attributes::of(norm);
+        let of_heads = matches!((attributes.int("p", 2), attributes.int("axis", -1)), (Ok(2), Ok(-1 | 3)));
+        let (source, split) = self.regrouped(norm.input(0)?)?;
+        let &[heads @ (1..), size @ (1..)] = &split[..] else { return None };
+        let width = heads.checked_mul(size)?;
+        let same_shape = packed == [width] && self.graph[source].shape.as_ref()?.len() == 3;
+        (of_heads && same_shape).then_some((source, heads, size))
+    }
+
+    fn fused_inputs(&self, node: &Node<'_>) -> Option<Vec<Option<ValueId>>> {
+        let Settings { form: Form::Packed { query_heads, heads, fused: false }, slots, .. } =
+            Settings::of(self.graph, node).ok()?
+        else {
+            return None;
+        };
+        let gates = self.producer(node.input(slots.decay)?, MICROSOFT_DOMAIN, "LinearAttentionGate")?;
+        let one_gate_a_head = self.graph[gates.input(1)?].shape.as_deref()? == [Some(heads)];
+        let both_gates = [gates.output(0), gates.output(1)] == [node.input(slots.decay), Some(node.input(slots.beta)?)];
+        let (query, factor) = match self.producer(node.input(0)?, "", "Mul") {
+            Some(product) => (product.input(0)?, product.input(1)),
+            None => (node.input(0)?, None),
+        };
+        let scalar = |id: ValueId| self.graph[id].constant.as_ref().is_some_and(|c| matches!(c.shape[..], [] | [1]));
+        let (query, normed_heads, query_size) = self.before_unit_length(query)?;
+        let (key, _, key_size) = self.before_unit_length(node.input(1)?)?;
+        let same_heads = usize::try_from(normed_heads) == Ok(query_heads) && query_size == key_size;
+        (one_gate_a_head && both_gates && same_heads && factor.is_none_or(scalar)).then(|| {
+            let mut inputs = node.inputs.clone();
+            inputs.resize(QUERY_FACTOR + 1, None);
+            (inputs[0], inputs[1], inputs[QUERY_FACTOR]) = (Some(query), Some(key), factor);
+            for (to, from) in [(slots.decay, 0), (BIAS, 1), (RATE, 2), (slots.beta, 3)] {
+                inputs[to] = gates.input(from);
+            }
+            inputs
+        })
+    }
+}

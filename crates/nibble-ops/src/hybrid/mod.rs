@@ -1,0 +1,48 @@
+//! The layers of hybrid models that carry a state of fixed size from step to step, and the operators around them.
+
+pub(crate) mod commit;
+pub(crate) mod convolution;
+pub(crate) mod fusion;
+pub(crate) mod gates;
+pub(crate) mod head_norm;
+pub(crate) mod recurrence;
+mod settings;
+
+use anyhow::{Result, ensure};
+
+use crate::{Call, Place, Planner, Tensor};
+
+/// The most tokens of a step, and the most elements that one token has in a tensor.
+const MOST: usize = 1 << 22;
+
+/// A tensor as a matrix with contiguous rows.
+#[derive(Clone, Copy, Default)]
+struct Rows {
+    place: Option<Place>,
+    stride: usize,
+}
+
+impl Rows {
+    /// The first `outer` axes count the rows. Copies only if no such view exists.
+    fn of(planner: &mut Planner<'_>, tensor: &Tensor, outer: usize) -> Result<Self> {
+        let (leading, inner) = tensor.shape.split_at(outer);
+        let width = inner.iter().product();
+        let matrix = planner.reshape(tensor, &[leading.iter().product(), width])?;
+        Ok(match matrix.row_stride() {
+            Some(stride) => Self { place: matrix.place, stride },
+            None => Self { place: planner.contiguous_place(&matrix)?, stride: width },
+        })
+    }
+
+    /// Appends the pointer and the stride.
+    fn append_to(call: Call, rows: Self) -> Call {
+        call.reads(rows.place).long(rows.stride)
+    }
+}
+
+/// Fails unless the tensor is absent or has this shape.
+fn expect_shape(name: &str, tensor: Option<&Tensor>, shape: &[usize]) -> Result<()> {
+    let given = tensor.map_or(shape, |tensor| &tensor.shape);
+    ensure!(given == shape, "{name} has shape {given:?}, but must be {shape:?}");
+    Ok(())
+}

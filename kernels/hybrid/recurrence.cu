@@ -1,0 +1,262 @@
+// The recurrence of LinearAttention and GatedDeltaNet, token by token, on a state S of KEY_SIZE x VALUE_SIZE:
+//
+//   S = decay S;  S += k (DELTA ? beta (v - S'k) : v)';  out = scale S'q
+//
+// Columns of S do not interact. A block takes 32 of one head and keeps them in registers, in fp32, so the state is read
+// once and written once, perhaps in place. Eight lanes share two columns. Tokens pass through shared memory in tiles,
+// and the next tile is fetched while this one is worked on. No sum's order depends on the step. Early read: the past.
+#include "common/fault.cuh"
+#include "hybrid/formulas.cuh"
+
+using T = ELEMENT;
+using S = STATE;
+using G = GATE;
+
+enum class Decay { None, PerHead, PerKey };
+// How queries and keys get unit length: with GatedDeltaNet's epsilon, or rounded as by LpNormalization and Mul.
+enum class Unit { None, Epsilon, Rounded };
+// The gates are given as such, or as projections: with GatedDeltaNet's log of the rate, or as LinearAttentionGate's.
+enum class Gates { Given, LogRate, Rounded };
+
+constexpr Decay kDecay = Decay::DECAY;
+constexpr Unit kUnit = Unit::UNIT;
+constexpr Gates kGates = Gates::GATES;
+
+constexpr int kThreads = 128, kWarps = kThreads / kWarp;
+constexpr int kLanes = 8, kColumns = 2, kBlockColumns = kThreads / kLanes * kColumns;
+constexpr int kQuad = 4;                            // neighbouring rows that a lane holds
+constexpr int kGroups = ceil_div(KEY_SIZE, kWarp);  // of 32 rows; rows past KEY_SIZE are zero
+constexpr int kDecays = kDecay == Decay::PerKey ? kGroups : 1;
+static_assert(kBlockColumns == kWarp && kLanes * kQuad == kWarp && TILE % kWarps == 0);
+
+template <class V>
+struct Rows {
+  const V* first;
+  i64 stride;  // between tokens
+
+  DEVICE V at(i64 token, int index) const { return first[token * stride + index]; }
+};
+
+struct Params {
+  T* out;
+  S* present;
+  const S* past;  // or null
+  Rows<T> query, key, value;
+  Rows<G> decay, beta;
+  const float* rate;
+  const float* bias;
+  const T* query_factor;  // or null
+  const Fault* fault;
+  int tokens, heads;
+  int heads_per_query, heads_per_key, heads_per_beta;
+  float scale;
+};
+
+template <class V, int kCount>
+struct alignas(sizeof(V) * kCount) Pack {
+  V at[kCount];
+};
+using Quad = Pack<float, kQuad>;
+
+// A token in shared memory. QUERIES heads read each state.
+struct alignas(16) Token {
+  float key[kGroups * kWarp], query[QUERIES][kGroups * kWarp], value[kBlockColumns];
+  float decay[kDecay == Decay::PerKey ? kGroups * kWarp : kQuad], beta[kQuad];
+};
+static_assert(sizeof(Token) * TILE == SHARED_BYTES);
+
+// A lane's part of a token, as it comes from global memory.
+struct Fetched {
+  T key[kGroups], query[QUERIES][kGroups], value;
+  G decay[kDecays], beta;
+};
+
+// A thread's part of the state.
+struct State {
+  float at[kGroups][kQuad][kColumns];
+
+  // Elements that move as one, along the contiguous axis.
+  static constexpr int kPiece = VALUE_MAJOR ? (KEY_SIZE % kQuad ? 1 : kQuad) : (VALUE_SIZE % kColumns ? 1 : kColumns);
+  using Piece = Pack<S, kPiece>;
+
+  // Calls visit(offset in the head, group, row in the quad, column) for the first element of each piece.
+  template <class Visit>
+  DEVICE void each_piece(int first_row, int first_column, Visit visit) {
+#pragma unroll
+    for (int g = 0; g < kGroups; ++g) {
+#pragma unroll
+      for (int r = 0; r < kQuad; r += VALUE_MAJOR ? kPiece : 1) {
+#pragma unroll
+        for (int c = 0; c < kColumns; c += VALUE_MAJOR ? 1 : kPiece) {
+          const int row = g * kWarp + first_row + r, column = first_column + c;
+          const bool inside =
+              (KEY_SIZE % kWarp == 0 || row < KEY_SIZE) && (VALUE_SIZE % kBlockColumns == 0 || column < VALUE_SIZE);
+          if (inside) visit(VALUE_MAJOR ? column * KEY_SIZE + row : row * VALUE_SIZE + column, g, r, c);
+        }
+      }
+    }
+  }
+
+  DEVICE float& element(int g, int r, int c, int i) { return VALUE_MAJOR ? at[g][r + i][c] : at[g][r][c + i]; }
+
+  DEVICE void load(const S* head, int first_row, int first_column) {
+    *this = {};
+    if (!head) return;
+    each_piece(first_row, first_column, [&](int offset, int g, int r, int c) {
+      const Piece piece = *reinterpret_cast<const Piece*>(head + offset);
+#pragma unroll
+      for (int i = 0; i < kPiece; ++i) element(g, r, c, i) = to_float(piece.at[i]);
+    });
+  }
+
+  DEVICE void store(S* head, int first_row, int first_column) {
+    each_piece(first_row, first_column, [&](int offset, int g, int r, int c) {
+      Piece piece;
+#pragma unroll
+      for (int i = 0; i < kPiece; ++i) piece.at[i] = from_float<S>(element(g, r, c, i));
+      *reinterpret_cast<Piece*>(head + offset) = piece;
+    });
+  }
+
+  // Calls visit(element, its row's entry of `vector`, column).
+  template <class Visit>
+  DEVICE void each(const float* vector, Visit visit) {
+#pragma unroll
+    for (int g = 0; g < kGroups; ++g) {
+      const Quad quad = *reinterpret_cast<const Quad*>(vector + g * kWarp);
+#pragma unroll
+      for (int r = 0; r < kQuad; ++r) {
+#pragma unroll
+        for (int c = 0; c < kColumns; ++c) visit(at[g][r][c], quad.at[r], c);
+      }
+    }
+  }
+
+  // Its columns' entries of S'vector.
+  DEVICE Pack<float, kColumns> times(const float* vector) {
+    Pack<float, kColumns> sum = {};
+    each(vector, [&](float s, float x, int c) { sum.at[c] = fmaf(s, x, sum.at[c]); });
+#pragma unroll
+    for (int distance = kLanes / 2; distance; distance /= 2) {
+#pragma unroll
+      for (int c = 0; c < kColumns; ++c) sum.at[c] += shuffle_xor(sum.at[c], distance);
+    }
+    return sum;
+  }
+};
+
+DEVICE Fetched fetch(const Params& p, i64 token, int head, int lane) {
+  Fetched got = {};
+  const int first_query = head / p.heads_per_query * QUERIES, column = blockIdx.y * kBlockColumns + lane;
+#pragma unroll
+  for (int g = 0; g < kGroups; ++g) {
+    const int row = g * kWarp + lane;
+    if (row >= KEY_SIZE) continue;
+    got.key[g] = p.key.at(token, head / p.heads_per_key * KEY_SIZE + row);
+#pragma unroll
+    for (int q = 0; q < QUERIES; ++q) got.query[q][g] = p.query.at(token, (first_query + q) * KEY_SIZE + row);
+    if constexpr (kDecay == Decay::PerKey) got.decay[g] = p.decay.at(token, head * KEY_SIZE + row);
+  }
+  if (column < VALUE_SIZE) got.value = p.value.at(token, head * VALUE_SIZE + column);
+  if (kDecay == Decay::PerHead) got.decay[0] = p.decay.at(token, head);
+  if (DELTA) got.beta = p.beta.at(token, head / p.heads_per_beta);
+  return got;
+}
+
+DEVICE void stage_vector(float* to, const T (&from)[kGroups], float factor, int lane) {
+  float squares = 0.f;
+  if (kUnit != Unit::None) {
+#pragma unroll
+    for (int g = 0; g < kGroups; ++g) squares = fmaf(to_float(from[g]), to_float(from[g]), squares);
+    squares = warp_sum(squares);
+  }
+#pragma unroll
+  for (int g = 0; g < kGroups; ++g) {
+    float x = to_float(from[g]);
+    if (kUnit == Unit::Epsilon) x *= fast_rsqrt(squares + 1e-12f);
+    if (kUnit == Unit::Rounded) x = rounded<T>(rounded<T>(over_norm(x, sqrtf(squares))) * factor);
+    to[g * kWarp + lane] = KEY_SIZE % kWarp == 0 || g * kWarp + lane < KEY_SIZE ? x : 0.f;
+  }
+}
+
+// What turns a head's fetched values into those of the recurrence.
+struct Factors {
+  float query, rate, bias;
+};
+
+DEVICE void stage(Token& token, const Fetched& got, const Factors& factors, int lane) {
+  stage_vector(token.key, got.key, 1.f, lane);
+#pragma unroll
+  for (int q = 0; q < QUERIES; ++q) stage_vector(token.query[q], got.query[q], factors.query, lane);
+  token.value[lane] = to_float(got.value);
+#pragma unroll
+  for (int g = 0; g < kDecays; ++g) {
+    float x = to_float(got.decay[g]);
+    if (kGates != Gates::Given)
+      x = log_decay(x, factors.bias, kGates == Gates::LogRate ? -expf(factors.rate) : factors.rate);
+    if (kGates == Gates::Rounded) x = rounded<T>(x);
+    if (kDecay == Decay::PerKey || lane == 0) token.decay[g * kWarp + lane] = expf(x);
+  }
+  const float beta = BETA_SIGMOID ? sigmoid(to_float(got.beta)) : to_float(got.beta);
+  if (lane == 0) token.beta[0] = kGates == Gates::Rounded ? rounded<T>(beta) : beta;
+}
+
+NIBBLE_KERNEL(kThreads, 2) {
+  release_next();
+  Token* tile = reinterpret_cast<Token*>(shared_memory());
+  const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, part = threadIdx.x % kLanes;
+  const int head = blockIdx.x % p.heads;
+  const i64 first_token = i64(blockIdx.x / p.heads) * p.tokens, first_element = i64(blockIdx.x) * KEY_SIZE * VALUE_SIZE;
+  const int row = part * kQuad, own_column = threadIdx.x / kLanes * kColumns;
+  const int column = blockIdx.y * kBlockColumns + own_column;
+  const S* past = p.past ? p.past + first_element : nullptr;
+  State state;
+  state.load(past, row, column);
+  await_previous();
+
+  const bool faulted = p.fault->raised;
+  Factors factors = {p.query_factor ? to_float(*p.query_factor) : 1.f, 0.f, 0.f};
+  if (kGates != Gates::Given) factors.rate = p.rate[head], factors.bias = p.bias[head];
+  Fetched next[TILE / kWarps];
+  for (int first = -TILE; first < p.tokens; first += TILE) {
+#pragma unroll
+    for (int i = 0; i < TILE / kWarps; ++i) {
+      const int token = first + TILE + i * kWarps + warp;
+      if (token < p.tokens) next[i] = fetch(p, first_token + token, head, lane);
+    }
+    const int count = first < 0 ? 0 : smaller(TILE, p.tokens - first);
+#pragma unroll 2
+    for (int t = 0; t < count; ++t) {
+      const Token& token = tile[t];
+      const float decay = token.decay[0];
+      if (kDecay == Decay::PerHead) state.each(token.key + row, [&](float& s, float, int) { s *= decay; });
+      if (kDecay == Decay::PerKey) state.each(token.decay + row, [](float& s, float x, int) { s *= x; });
+      auto change = *reinterpret_cast<const Pack<float, kColumns>*>(token.value + own_column);
+      if (DELTA) {
+        const auto recalled = state.times(token.key + row);
+#pragma unroll
+        for (int c = 0; c < kColumns; ++c) change.at[c] = token.beta[0] * (change.at[c] - recalled.at[c]);
+      }
+      state.each(token.key + row, [&](float& s, float k, int c) { s = fmaf(k, change.at[c], s); });
+#pragma unroll
+      for (int q = 0; q < QUERIES; ++q) {
+        const auto read = state.times(token.query[q] + row);
+        const i64 out_head = ((first_token + first + t) * p.heads + head) * QUERIES + q;
+        if (part < kColumns && column + part < VALUE_SIZE)
+          p.out[out_head * VALUE_SIZE + column + part] = from_float<T>(p.scale * (part ? read.at[1] : read.at[0]));
+      }
+      // As if a step ended here.
+      if (ROUND_STATE) state.each(token.key + row, [](float& s, float, int) { s = rounded<S>(s); });
+    }
+    if (first + TILE >= p.tokens) break;
+    if (first >= 0) sync_block();
+#pragma unroll
+    for (int i = 0; i < TILE / kWarps; ++i) {
+      const int slot = i * kWarps + warp;
+      if (first + TILE + slot < p.tokens) stage(tile[slot], next[i], factors, lane);
+    }
+    sync_block();
+  }
+  if (faulted) state.load(past, row, column);
+  state.store(p.present + first_element, row, column);
+}
