@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from support.generation import reference_logits
-from support.models import DECODERS
+from support.models import DECODERS, ONE_LAYER
 from support.program import DIFFERENT, copy_model
 
 SHORT = ("--prompt-length", 5, "--tokens", 6)
@@ -76,6 +76,11 @@ def test_invariance_fails_in_the_default_mode(cli, seeded):
 @pytest.mark.gpu
 def test_invariance_holds_on_the_real_model(cli, demo_model):
     assert_invariant(cli.report("parity", demo_model, "--invariance"), 363)
+
+
+@pytest.mark.gpu
+def test_invariance_holds_on_a_layer_of_an_8b_model(cli, seeded):
+    assert_invariant(cli.report("parity", seeded(ONE_LAYER), "--invariance"), 363)
 
 
 def test_a_corrupted_weight_fails_on_the_real_model(cli, demo_model, tmp_path):

@@ -4,18 +4,17 @@ from dataclasses import replace
 
 import pytest
 
-from nibble_models.shapes import SHAPES
 from support.attention import Attention, check_in_place
 from support.compare import assert_logits_close, assert_same_bits
 from support.generation import Generation, Style, decode, reference_logits, tokens
 from support.matmul import matmul, matmul_nbits, quantised
+from support.models import ONE_LAYER
 from support.values import BF16, FP16
 
 pytestmark = pytest.mark.gpu
 
 QWEN3_8B = Attention(heads=32, kv_heads=8, size=128, rotary=128, norm=True, table_rows=33000)
 QWEN2_7B = Attention(BF16, heads=28, kv_heads=4, size=128, rotary=128, packed=True, table_rows=33000)
-ONE_LAYER = replace(SHAPES["qwen3-8b"], layers=1, vocab=4096, context=4096)
 
 
 @pytest.mark.parametrize(

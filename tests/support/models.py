@@ -15,3 +15,5 @@ DECODERS: dict[str, tuple[Shape, dict[str, Any]]] = {
     "qwen2-separate-qkv": (Shape(2, 448, 1152, 7, 1, 64, 515, qkv_bias=True, context=1024), {"separate_qkv": True}),
 }
 TINY = replace(SHAPES["tiny-llama"], context=1024)
+# Only a GPU runs this one in reasonable time.
+ONE_LAYER = replace(SHAPES["qwen3-8b"], layers=1, vocab=4096, context=4096)
