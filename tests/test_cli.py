@@ -162,6 +162,15 @@ def test_bench_counts_the_bytes_that_a_step_reads(cli, tiny):
     assert any(kernel["kernel"].startswith("int4_gemm") for kernel in report["cases"][1]["kernels"]["prefill"])
 
 
+@pytest.mark.parametrize(("prompt", "evicts"), [(100, False), (140, True)])
+def test_an_evicting_cache_gets_spare_rows(cli, export, prompt, evicts):
+    """The window is 16, so the cache has at most 144 rows."""
+    folder = export("mistral-int4-fp16")
+    cli.run("parity", folder, "--prompt-length", prompt, "--tokens", 8)
+    report = cli.report("bench", folder, f"1x{prompt}", "--tokens", 8, "--prefills", 1)
+    assert ("attention_window_shift" in report["stats"]["kernels"]) == evicts
+
+
 def test_ab_runs_each_side_with_its_own_options(cli, tiny):
     report = cli.report("ab", tiny, "1x4", "--pairs", 6, "--tokens", 3, "-a", "prefetch=0", "-b", "graphs=0")
     a, b, case = report["a"]["stats"], report["b"]["stats"], report["cases"][0]
@@ -194,6 +203,8 @@ def test_reports_print_as_text(cli, tiny):
 def test_inspect_shows_fusion_and_memory_without_a_device(cli, nibble, tiny):
     text = cli.run("inspect", tiny, env={"ORT_DYLIB_PATH": "/nowhere", "NIBBLE_DEVICE": "cuda"}).stdout
     assert "declined: 0 nodes" in text
+    *parts, total = map(float, re.findall(r"([\d.]+) MB", text))
+    assert total == pytest.approx(sum(parts), abs=0.2)
     report = cli.report("inspect", tiny, "--batch", 3, "--context", 100)
     assert report["claimed"]["MatMulNBits"] == 5 * TINY.layers + 1
     assert report["fused"]["RMS norm + int4 matmul 256 to 512|512 + SiLU gate"] == TINY.layers

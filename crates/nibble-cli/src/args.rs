@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use anyhow::{Context, Error, Result};
+use anyhow::{Context, Error, Result, ensure};
 
 use crate::model::Model;
 use crate::runtime::{Plugin, Runtime};
@@ -81,6 +81,7 @@ impl FromStr for Case {
         let parse = |(batch, length): (&str, &str)| Some((count(batch).ok()?, count(length).ok()?));
         let sizes = text.split_once(['x', 'X', '×']).and_then(parse);
         let (batch, prompt_length) = sizes.context("write it as BATCHxPROMPT_LENGTH, such as 8x128")?;
+        ensure!(batch * prompt_length <= MOST, "the prompts may have at most {MOST} tokens together");
         Ok(Self { batch, prompt_length })
     }
 }
@@ -91,9 +92,11 @@ impl fmt::Display for Case {
     }
 }
 
-/// Parses a number of things, small enough that products of a few cannot overflow.
+/// The most tokens of a step, and small enough that products of a few such counts cannot overflow.
+const MOST: usize = 1 << 24;
+
+/// Parses a number of things.
 pub fn count(text: &str) -> Result<usize> {
-    const MOST: usize = 1 << 24;
     let number = text.trim().parse().ok().filter(|number| (1..=MOST).contains(number));
     number.with_context(|| format!("it must be a whole number from 1 to {MOST}"))
 }
@@ -105,7 +108,7 @@ mod tests {
     #[test]
     fn cases_and_settings_parse() {
         assert_eq!("8×128".parse::<Case>().unwrap(), Case { batch: 8, prompt_length: 128 });
-        for bad in ["8", "0x1", "1x", "1x-2", "1x2x3"] {
+        for bad in ["8", "0x1", "1x", "1x-2", "1x2x3", "100000x8000"] {
             assert!(bad.parse::<Case>().is_err(), "{bad}");
         }
         assert_eq!("profile=a=b".parse::<Setting>().unwrap(), Setting { key: "profile".into(), value: "a=b".into() });

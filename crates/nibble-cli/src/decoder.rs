@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 
 use crate::logits::Logits;
-use crate::model::{Port, Signature, State};
+use crate::model::{Port, ROWS_BEYOND_WINDOW, Signature, State};
 use crate::runtime::{Binding, Location, Session, Tensor};
 
 /// The ways in which programs call a decoder.
@@ -173,8 +173,10 @@ impl<'s> Decoder<'s> {
             Style::Plain => (&self.session.host, 0),
             _ => (&self.session.device, self.capacity),
         };
+        // ONNX Runtime's CUDA provider needs an evicting cache to be exactly its window.
+        let spare = if self.session.is_nibble() { ROWS_BEYOND_WINDOW } else { 0 };
         let allocate = |state: &State| {
-            let tensor = location.allocate(state.past.dtype, &state.shape(self.batch, rows))?;
+            let tensor = location.allocate(state.past.dtype, &state.shape(self.batch, rows, spare))?;
             // Nibble never reads a cache's unused rows, but other providers may weigh them by zero.
             if !location.is_host() && (state.is_recurrent() || !self.session.is_nibble()) {
                 tensor.zero()?;

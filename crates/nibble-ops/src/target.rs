@@ -38,6 +38,20 @@ pub struct Target {
 }
 
 impl Target {
+    /// The smallest supported GPU with the default options. What is claimed and fused is the same on any other.
+    pub const SMALLEST: Self = Self {
+        arch: 80,
+        multiprocessors: 16,
+        shared_per_block: 99 << 10,
+        shared_per_multiprocessor: 100 << 10,
+        memory_bytes_per_ns: 0,
+        warpgroup_mma: false,
+        prefetch: true,
+        fusion: true,
+        batch_invariant: false,
+        gemm: GemmMode::Invariant,
+    };
+
     /// Whether a kernel may start while the one ahead of it still runs.
     pub fn overlaps(&self) -> bool {
         self.prefetch && self.arch >= 90

@@ -6,10 +6,11 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use nibble_graph::{Activation, Attribute, Graph, Node, WeightFormat};
+use nibble_ops::Target;
 use serde::Serialize;
 
 use crate::args::count;
-use crate::model::{ANY_GPU, Model};
+use crate::model::Model;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -54,13 +55,13 @@ pub fn run(args: &Args) -> Result<()> {
     let (file, signature) = Model::open_any(&args.model)?;
     let graph = file.graph()?;
     let cannot_load = || format!("Nibble cannot load {}", file.path().display());
-    let claim = nibble_engine::claim(&graph, &[], &ANY_GPU).with_context(cannot_load)?;
+    let claim = nibble_engine::claim(&graph, &[], &Target::SMALLEST).with_context(cannot_load)?;
 
     let claimed = || claim.groups.iter().flatten().map(|&index| &graph.nodes[index]);
     let mut fused = Vec::new();
     for group in &claim.groups {
         let mut part = nibble_engine::extract(&graph, group);
-        nibble_ops::prepare(&mut part, &ANY_GPU).with_context(cannot_load)?;
+        nibble_ops::prepare(&mut part, &Target::SMALLEST).with_context(cannot_load)?;
         fused.extend(part.nodes.iter().map(describe));
     }
     let decoder = signature.map(|(signature, config)| {
@@ -135,7 +136,9 @@ impl fmt::Display for Report {
         writeln!(f, "{}", line(self.weight_bytes, "weights"))?;
         if let Some(DecoderMemory { batch, context, cache_bytes, logits_bytes_per_token }) = self.decoder {
             writeln!(f, "{}", line(cache_bytes, &format!("cache for {batch} x {context} tokens")))?;
-            writeln!(f, "{}", line(logits_bytes_per_token * 1000, "logits of 1,000 tokens"))?;
+            let logits_bytes = logits_bytes_per_token * 1000;
+            writeln!(f, "{}", line(logits_bytes, "logits of 1,000 tokens"))?;
+            writeln!(f, "{}", line(self.weight_bytes + cache_bytes + logits_bytes, "in all"))?;
         }
         Ok(())
     }

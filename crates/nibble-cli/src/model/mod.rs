@@ -10,27 +10,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 pub use config::Config;
 use nibble_graph::onnx::OnnxFile;
-use nibble_ops::{GemmMode, Target};
-pub use signature::{Port, Signature, State};
+use nibble_ops::Target;
+pub use signature::{Port, ROWS_BEYOND_WINDOW, Signature, State};
 use tempfile::TempDir;
 
 use crate::args::Case;
 
 const CONFIG_FILE: &str = "genai_config.json";
-
-/// What is claimed and fused does not depend on the GPU, so the smallest one stands for all.
-pub const ANY_GPU: Target = Target {
-    arch: 80,
-    multiprocessors: 16,
-    shared_per_block: 99 << 10,
-    shared_per_multiprocessor: 100 << 10,
-    memory_bytes_per_ns: 0,
-    warpgroup_mma: false,
-    prefetch: true,
-    fusion: true,
-    batch_invariant: false,
-    gemm: GemmMode::Invariant,
-};
 
 pub struct Model {
     pub folder: PathBuf,
@@ -78,7 +64,7 @@ impl Model {
 
     /// The nodes that Nibble would leave to another provider, with the reasons.
     pub fn declined(&self) -> Option<String> {
-        let declined = nibble_engine::claim(&self.file.graph().ok()?, &[], &ANY_GPU).ok()?.declined;
+        let declined = nibble_engine::claim(&self.file.graph().ok()?, &[], &Target::SMALLEST).ok()?.declined;
         (!declined.0.is_empty()).then(|| declined.to_string())
     }
 

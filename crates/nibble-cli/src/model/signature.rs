@@ -5,6 +5,9 @@ use nibble_graph::{Attribute, DataType, Graph, Value, ValueId};
 
 use super::Config;
 
+/// An evicting cache gets this many rows beyond its window, and so moves the window only once in as many steps.
+pub const ROWS_BEYOND_WINDOW: usize = 128;
+
 #[derive(Clone, Debug)]
 pub struct Port {
     pub name: String,
@@ -113,10 +116,12 @@ impl Signature {
 }
 
 impl State {
-    pub fn shape(&self, batch: usize, capacity: usize) -> Vec<usize> {
+    /// With room for `capacity` tokens a sequence. An evicting cache has its window, and at most `spare` rows more.
+    pub fn shape(&self, batch: usize, capacity: usize, spare: usize) -> Vec<usize> {
         match self.kind {
             StateKind::Cache { heads, head_size, window, evicting } => {
-                vec![batch, heads, window.filter(|_| evicting).unwrap_or(capacity), head_size]
+                let rows = window.filter(|_| evicting).map_or(capacity, |least| capacity.clamp(least, least + spare));
+                vec![batch, heads, rows, head_size]
             }
             StateKind::Recurrent(ref dimensions) => [&[batch], &dimensions[..]].concat(),
         }
@@ -127,7 +132,7 @@ impl State {
     }
 
     fn bytes(&self, batch: usize, capacity: usize) -> usize {
-        self.past.dtype.bytes(self.shape(batch, capacity).iter().product())
+        self.past.dtype.bytes(self.shape(batch, capacity, ROWS_BEYOND_WINDOW).iter().product())
     }
 }
 

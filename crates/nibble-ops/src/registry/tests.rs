@@ -7,18 +7,7 @@ use nibble_graph::ValueId;
 use super::*;
 use crate::{Buffer, NodePlan, Planner, Tensor};
 
-const TARGET: Target = Target {
-    arch: 80,
-    multiprocessors: 4,
-    shared_per_block: 99 << 10,
-    shared_per_multiprocessor: 100 << 10,
-    memory_bytes_per_ns: 0,
-    warpgroup_mma: false,
-    prefetch: true,
-    fusion: true,
-    batch_invariant: false,
-    gemm: crate::GemmMode::Invariant,
-};
+const TARGET: Target = Target { multiprocessors: 4, ..Target::SMALLEST };
 
 fn tensor(dtype: DataType, shape: &[usize]) -> Tensor {
     Tensor::new(dtype, shape, Buffer::Value(ValueId(0)).into())
