@@ -200,3 +200,26 @@ def test_unsupported_operator_runs_on_the_cpu_with_one_warning(nibble, capfd):
     assert sum("Hardmax" in line for line in capfd.readouterr().err.splitlines()) == 1
     with pytest.raises(REFUSED, match="fallback"):
         nibble.open(case.model())
+
+
+@pytest.mark.parametrize("rows", [1, 100])
+def test_product_cannot_overwrite_its_input(nibble, rows):
+    case = matmul_nbits((rows,), quantised(256, 256))
+    session, a = nibble.open(case.model()), upload(case.feeds["A"])
+    case.verify({"Y": download(session.run_bound(session.bind({"A": a}, {"Y": upload(case.feeds["A"])}))["Y"])})
+    with refused("'Y' would overwrite the tensor 'A'"):
+        session.run_bound(session.bind({"A": a}, {"Y": a}))
+    assert_same_bits(download(a), case.feeds["A"])
+    case.check_on(session)
+
+
+def test_cache_cannot_grow_within_one_buffer(nibble):
+    case = ATTENTION.step([9], 1)
+    session = nibble.open(case.model())
+    keys = upload(np.ones(case.expected["present_k"].shape, FP16))
+    binding = session.bind({name: upload(array) for name, array in case.feeds.items()}, {"present_k": keys})
+    binding.bind_input("past_k", "cuda", 0, np.float16, case.feeds["past_k"].shape, keys.data_ptr())
+    with refused("'present_k' would overwrite the tensor 'past_k'"):
+        session.run_bound(binding)
+    assert (download(keys) == 1).all()
+    case.check_on(session)

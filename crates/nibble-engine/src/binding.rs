@@ -199,6 +199,12 @@ impl Step<'_> {
         let (overlap, label) = (launch.overlap, &self.model.nodes[node].label);
         copy_launch(launch, &template.launch);
         launch.overlap = overlap;
+        if let Some((input, output)) = template.apart
+            && self.addresses.at(input, &self.plan.layout) == self.addresses.at(output, &self.plan.layout)
+        {
+            let [input, output] = [input, output].map(|place| describe(self.model, self.plan, place.buffer));
+            bail!("{label}: {output} would overwrite {input} while that is read: bind them to separate buffers");
+        }
         for hole in &template.holes {
             let (address, field) = (self.addresses.at(hole.place, &self.plan.layout), &mut launch.params[hole.at..]);
             if address & (hole.align as u64 - 1) != 0 {
@@ -303,6 +309,7 @@ mod tests {
                 written: buffers(written),
                 early_reads: buffers(early_reads),
                 unless_same: None,
+                apart: None,
                 name: NameId(0),
                 traffic: 0,
             };

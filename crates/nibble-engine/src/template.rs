@@ -19,6 +19,7 @@ pub(crate) struct Template {
     pub written: Vec<Buffer>,
     pub early_reads: Vec<Buffer>,
     pub unless_same: Option<(Place, Place)>,
+    pub apart: Option<(Place, Place)>,
     pub name: NameId,
     pub traffic: usize,
 }
@@ -37,7 +38,7 @@ pub(crate) struct Hole {
 impl Template {
     pub fn new(call: Call, node: &ModelNode, target: &Target, kernels: &Kernels, faults: &mut Faults) -> Result<Self> {
         let (kernel, name) = kernels.get(&call);
-        let Call { kernel: spec, grid, threads, shared_bytes, args, early_reads, unless_same, traffic, matmul: _ } =
+        let Call { kernel: spec, grid, threads, shared_bytes, args, early_reads, unless_same, apart, traffic, .. } =
             call;
         ensure!(
             grid.iter().zip(MAX_GRID).all(|(&size, most)| size <= most),
@@ -89,6 +90,7 @@ impl Template {
             written,
             early_reads: early_reads.into_iter().map(resolve).collect(),
             unless_same: unless_same.map(|(a, b)| (locate(a), locate(b))),
+            apart,
             name,
             traffic,
         })

@@ -46,6 +46,8 @@ pub struct Call {
     pub early_reads: Vec<Buffer>,
     /// The call is left out when both places turn out to have one address.
     pub unless_same: Option<(Place, Place)>,
+    /// An input and an output. Binding fails if the caller gave both one address.
+    pub apart: Option<(Place, Place)>,
     /// The bytes that it must move, as far as the host knows, for profiles.
     pub traffic: usize,
     /// Makes this a call of the vendor's library. Of `kernel` only the name counts then, and `args` are the addresses
@@ -55,8 +57,8 @@ pub struct Call {
 
 impl Call {
     pub fn new(kernel: KernelSpec, grid: [usize; 3], threads: usize) -> Self {
-        let (args, early_reads) = (Vec::new(), Vec::new());
-        Self { kernel, grid, threads, shared_bytes: 0, args, early_reads, unless_same: None, traffic: 0, matmul: None }
+        let (args, early_reads, unless_same, apart) = (Vec::new(), Vec::new(), None, None);
+        Self { kernel, grid, threads, shared_bytes: 0, args, early_reads, unless_same, apart, traffic: 0, matmul: None }
     }
 
     pub fn library(matmul: Matmul) -> Self {
@@ -80,6 +82,11 @@ impl Call {
 
     pub fn traffic(mut self, bytes: usize) -> Self {
         self.traffic = bytes;
+        self
+    }
+
+    pub fn apart(mut self, input: Place, output: Place) -> Self {
+        self.apart = Some((input, output));
         self
     }
 

@@ -71,7 +71,10 @@ fn copy_past(planner: &mut Planner<'_>, problem: &Problem) -> Result<()> {
             .writes_vectors(present)
             .long(past_rows * vectors)
             .long(problem.cache_rows * vectors);
-        call.unless_same = past.map(|past| (past, present));
+        // With more rows in the present, every head but the first starts elsewhere.
+        let rows_stay = past_rows == problem.cache_rows || heads == 1;
+        let pair = past.map(|past| (past, present));
+        (call.unless_same, call.apart) = if rows_stay { (pair, None) } else { (None, pair) };
         planner.launch(call);
     }
     Ok(())

@@ -5,6 +5,8 @@ mod gemv;
 mod layout;
 mod lookup;
 mod pack;
+#[cfg(test)]
+mod tests;
 
 use anyhow::{Context, Result, ensure};
 use nibble_device::KernelSpec;
@@ -189,7 +191,8 @@ impl Product {
 
     /// Appends an `Output` of `kernels/linear/epilogue.cuh`.
     fn append_output(&self, call: Call) -> Call {
-        call.writes_vectors(self.y)
+        call.apart(self.x, self.y)
+            .writes_vectors(self.y)
             .reads(self.bias)
             .reads_vectors(self.residual.map(|(place, _)| place))
             .long(self.residual.map_or(0, |(_, stride)| stride / 2))

@@ -1,0 +1,138 @@
+//! Every format, shape and GPU gets a kernel, and its launch meets the conditions that the kernel counts on.
+
+use nibble_graph::DataType;
+
+use super::layout::Layout;
+use super::{Gemm, Gemv, MOST, Packed, Product, gemm};
+use crate::{Arg, Buffer, Call, GemmMode, Planner, Target};
+
+/// GPUs as (architecture, multiprocessors, KiB of shared memory for a block).
+const GPUS: [(u32, usize, usize); 6] =
+    [(80, 108, 163), (86, 1, 99), (89, 128, 99), (90, 132, 227), (90, 7, 227), (120, 170, 99)];
+
+fn targets() -> impl Iterator<Item = Target> {
+    GPUS.into_iter().flat_map(|(arch, multiprocessors, shared)| {
+        [false, true].map(|batch_invariant| Target {
+            arch,
+            multiprocessors,
+            shared_per_block: shared << 10,
+            shared_per_multiprocessor: (shared + 1) << 10,
+            memory_bytes_per_ns: 3000,
+            warpgroup_mma: arch == 90,
+            prefetch: true,
+            fusion: true,
+            batch_invariant,
+            gemm: GemmMode::Invariant,
+        })
+    })
+}
+
+fn layouts() -> Vec<Layout> {
+    let layout = |bits, block, zero_points| Layout { dtype: DataType::F16, bits, block, zero_points };
+    let mut layouts = vec![layout(16, 128, false)];
+    for block in [16, 32, 64, 128] {
+        layouts.extend([(4, false), (4, true), (8, false), (8, true)].map(|(bits, zeros)| layout(bits, block, zeros)));
+    }
+    layouts
+}
+
+fn sweep(token_counts: &[usize], mut check: impl FnMut(&Target, &Product)) {
+    let place = Buffer::Constant(0).into();
+    for (target, layout) in targets().flat_map(|target| layouts().into_iter().map(move |l| (target.clone(), l))) {
+        for k in [1, 300, 896, 4096, 4229, 8192, 28672, MOST] {
+            for rows in [1, 200, 4096, 151_936] {
+                for &tokens in token_counts {
+                    let product = Product {
+                        weights: Packed { address: 0, layout, k, rows },
+                        tokens,
+                        x: place,
+                        x_stride: k.next_multiple_of(8),
+                        y: place,
+                        width: rows,
+                        gate: None,
+                        bias: None,
+                        residual: None,
+                    };
+                    check(&target, &product);
+                }
+            }
+        }
+    }
+}
+
+/// A compile-time parameter.
+fn parameter(call: &Call, name: &str) -> usize {
+    call.kernel.defines.iter().find(|define| define.0 == name).unwrap().1.parse().unwrap()
+}
+
+/// The last `N` integer arguments.
+fn last_integers<const N: usize>(call: &Call) -> [usize; N] {
+    let integer = |arg: &Arg| if let Arg::I32(value) = arg { Some(*value as usize) } else { None };
+    *call.args.iter().filter_map(integer).collect::<Vec<_>>().last_chunk().unwrap()
+}
+
+#[test]
+fn few_tokens_get_a_gemv_that_fits() {
+    sweep(&[1, 2, 4, 5, 8], |target, product| {
+        let (weights, tokens) = (&product.weights, product.tokens);
+        let case = format_args!("{tokens} tokens, {weights:?}, {target:?}");
+        let Some(gemv) = Gemv::choose(target, weights, tokens) else {
+            // Only here do the rings leave no room for x. The GEMM then sums in the same order.
+            let cramped = weights.layout.is_dense() && tokens == 8 && target.shared_per_block < 100 << 10;
+            assert!(cramped, "no GEMV for {case}");
+            return assert_eq!(gemm::slices(target, weights, tokens, true), weights.units().min(8));
+        };
+        let call = gemv.call(target, product, None, [None, None]);
+        let ([batch, window, _], windows) = (last_integers(&call), parameter(&call, "WINDOWS"));
+        let rings = 16 * parameter(&call, "DEPTH") * parameter(&call, "STAGE_UNITS") * weights.layout.unit_bytes();
+        let x = (1 + windows) * tokens * (8 * window * 16 + 1) * 16;
+        let sums = batch * 8 * tokens * 8 * 8;
+        assert!(rings + 896 + x + sums <= call.shared_bytes, "{gemv:?} overruns its shared memory for {case}");
+        assert!(call.shared_bytes <= target.shared_per_block, "{case}");
+        assert!(batch > 0 && batch.is_multiple_of(2), "{gemv:?} for {case}");
+        assert!(batch * 8 * parameter(&call, "TOKENS") <= call.threads, "{gemv:?} lacks threads for {case}");
+        assert_eq!(windows == 0, 8 * window >= weights.units(), "{gemv:?} for {case}");
+    });
+}
+
+#[test]
+fn a_gemm_always_fits() {
+    sweep(&[8, 17, 64, 65, 129, 257, 4096, 65_536], |target, product| {
+        let (weights, tokens) = (&product.weights, product.tokens);
+        let case = format_args!("{tokens} tokens, {weights:?}, {target:?}");
+        let slices = gemm::slices(target, weights, tokens, false);
+        let gemm = Gemm::choose(target, weights, tokens, slices).unwrap_or_else(|_| panic!("no GEMM for {case}"));
+        let mut planner = Planner::new(target, 0, &[], &[]);
+        gemm.plan(&mut planner, product);
+        let calls = planner.finish().calls;
+        assert!(calls.iter().all(|call| call.shared_bytes <= target.shared_per_block), "{gemm:?} for {case}");
+        assert!(calls.iter().all(|call| call.grid[1] <= 65535), "{gemm:?} for {case}");
+        assert!(parameter(&calls[0], "STAGES") >= 2, "{gemm:?} for {case}");
+        if target.warpgroup_mma {
+            check_hopper(&calls[0], tokens, &format_args!("{gemm:?} for {case}"));
+        }
+    });
+}
+
+/// The rules of clusters and tensor maps, neither of which the emulator has.
+fn check_hopper(call: &Call, tokens: usize, case: &std::fmt::Arguments<'_>) {
+    let [_, _, slices, splits, piece_tokens, token_blocks] = last_integers(call);
+    assert!(splits <= slices && piece_tokens <= parameter(call, "TOKENS"), "{case}");
+    assert_eq!(tokens.div_ceil(piece_tokens), token_blocks, "{case}");
+    assert!(call.grid[0].is_multiple_of(parameter(call, "CLUSTER")), "{case}");
+    let [Arg::TensorMap { map: x, .. }, Arg::TensorMap { map: weights, .. }, ..] = &call.args[..] else {
+        panic!("the first arguments are not the tensor maps");
+    };
+    for (map, element) in [(x, 2), (weights, 8)] {
+        assert!(map.tile.iter().all(|size| (1..=256).contains(size)), "{map:?} of {case}");
+        assert!((map.tile[0] * element).is_multiple_of(16), "{map:?} of {case}");
+        assert!(map.strides.iter().all(|stride| stride.is_multiple_of(16)), "{map:?} of {case}");
+    }
+    // The barrier of a stage waits for exactly these bytes, and the next stage's copy starts right after them.
+    let unit_stages = if parameter(call, "BITS") == 16 { 2 } else { 1 };
+    let stage = parameter(call, "WARPS") * parameter(call, "WARP_TILES") * parameter(call, "UNIT_BYTES") / unit_stages;
+    assert_eq!(8 * weights.tile.iter().product::<u32>() as usize, stage, "{case}");
+    assert!(stage.is_multiple_of(128), "{case}");
+    let ring = parameter(call, "STAGES") * (parameter(call, "TOKENS") * 256 / unit_stages + stage + 16);
+    assert!(ring <= call.shared_bytes, "{case}");
+}
