@@ -7,7 +7,6 @@ mod dequantize;
 mod elementwise;
 mod gather;
 mod generators;
-mod knob;
 mod known;
 mod layer_norm;
 mod layout;

@@ -6,7 +6,6 @@ use nibble_graph::DataType;
 
 use super::Product;
 use super::layout::{MOST_SLICES, Packed, TILE_ROWS, UNIT_INPUTS};
-use crate::knob::knob;
 use crate::{Arg, Call, Planner, Target};
 
 /// Sums that wait for the reducing launch stay in L2 up to about this size.
@@ -66,12 +65,6 @@ impl Gemm {
                 }
             }
         }
-        let forced = knob("G", 0);
-        if forced != 0 {
-            let (tokens, warps, warp_tiles, splits) =
-                (forced / 10000, forced / 100 % 100, forced / 10 % 10, forced % 10);
-            return Ok(Self { tokens, warps, warp_tiles, slices, splits });
-        }
         let feasible = candidates.into_iter().filter(|gemm| gemm.fits(target, weights, tokens));
         feasible.min_by_key(|gemm| gemm.cycles(target, weights, tokens)).context("the GPU has too little shared memory")
     }
@@ -102,7 +95,7 @@ impl Gemm {
     /// Blocks that fetch x together. That pays once L2 is the limit and launches are long.
     fn cluster(self, target: &Target, weights: &Packed, tokens: usize) -> usize {
         let even = weights.tiles().div_ceil(self.tiles()).is_multiple_of(2) && target.multiprocessors.is_multiple_of(2);
-        if target.warpgroup_mma && even && tokens > knob("CLUSTER", 128) { 2 } else { 1 }
+        if target.warpgroup_mma && even && tokens > 128 { 2 } else { 1 }
     }
 
     fn pieces(self, weights: &Packed, tokens: usize) -> usize {
