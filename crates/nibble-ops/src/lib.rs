@@ -8,7 +8,6 @@ mod elementwise;
 mod gather;
 mod generators;
 mod hybrid;
-mod knob;
 mod known;
 mod layer_norm;
 mod layout;
