@@ -47,24 +47,25 @@ def test_chunked_prefill_and_200_steps(each_arch, export, name):
     assert session.stats["replays"] >= 195
 
 
-@pytest.mark.parametrize("name", [FP16, BF16])
+@pytest.mark.parametrize("name", [FP16, pytest.param(BF16, marks=pytest.mark.gpu)])
 def test_fusion_changes_no_bits(nibble, export, name):
     def run(fusion):
         generation = Generation(nibble.open(export(name), fusion=fusion), export(name), Style.FIXED)
         logits = generation.feed(tokens(1, 5), decode(3, 2))
-        return logits, states(generation), generation.session.kernels("linear_attention")
+        return logits, states(generation), generation.session.kernels()
 
     fused, apart = run(1), run(0)
     assert_same_bits(fused[0], apart[0])
     assert_same_states(fused[1], apart[1])
-    assert (fused[2], apart[2]) == ({"linear_attention_fused"}, {"linear_attention", "linear_attention_gate"})
+    assert fused[2] - apart[2] == {"linear_attention_fused", "output_gate"}
+    assert apart[2] - fused[2] >= {"linear_attention", "linear_attention_gate", "lp_norm"}
 
 
-@pytest.mark.parametrize("name", [FP16, GDN])
-def test_batch_invariance(nibble, export, name):
-    session, ids = nibble.open(export(name), batch_invariant=1), tokens(2, 10)
+@pytest.mark.parametrize("name", [FP16, GDN, pytest.param(BF16, marks=pytest.mark.gpu)])
+def test_batch_invariance(nibble, export, name, on_gpu):
+    session, ids = nibble.open(export(name), batch_invariant=1), tokens(2, 10 if on_gpu else 4)
     together, alone = (Generation(session, export(name), Style.FIXED, batch) for batch in (2, 1))
-    assert_same_bits(alone.feed(ids[1:], [3, 5, 1, 1]), together.step(ids)[1:])
+    assert_same_bits(alone.feed(ids[1:], [2, ids.shape[1] - 3, 1]), together.step(ids)[1:])
     assert_same_states(states(alone), {name: state[1:] for name, state in states(together).items()})
 
 

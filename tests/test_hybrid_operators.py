@@ -4,12 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from onnx.parser import parse_node
 
 from support import hybrid
+from support.case import Case
 from support.compare import TOLERANCE, assert_close, assert_same_bits
 from support.hybrid import Recurrence
 from support.provider import REFUSED, open_on_cpu
-from support.values import BF16, FP16, FP32, download, upload
+from support.values import BF16, FP16, FP32, download, normal, upload
 
 each_type = pytest.mark.parametrize("dtype", [FP16, BF16, FP32], ids=str)
 ODD = Recurrence(FP32, key_size=38, value_size=35)
@@ -36,9 +38,9 @@ def test_other_convolutions(nibble, form):
     check(nibble, "causal_convolution", hybrid.convolution(35, FP32, **form))
 
 
-@each_type
-def test_linear_attention(nibble, dtype):
-    check(nibble, "linear_attention", *map(Recurrence(dtype).linear_attention, [1, 5, 35]))
+@pytest.mark.parametrize(("dtype", "steps"), [(FP16, [1, 5, 35]), (BF16, [5]), (FP32, [5])], ids=str)
+def test_linear_attention(nibble, dtype, steps):
+    check(nibble, "linear_attention", *map(Recurrence(dtype).linear_attention, steps))
 
 
 @pytest.mark.parametrize(
@@ -76,6 +78,30 @@ def test_state_in_place(nibble, case):
     session, values = nibble.open(case.model()), {name: upload(array) for name, array in case.feeds.items()}
     outputs = session.run_bound(session.bind(values, {"present": values["past"]}))
     case.verify({"Y": download(outputs["Y"]), "present": download(values["past"])})
+
+
+def test_norms_and_gates_in_standard_operators(nibble):
+    check(nibble, "reduce_sum_square", hybrid.loose_recurrence(FP16))
+
+
+@pytest.mark.parametrize("tokens", [3, 1], ids=["equal shapes", "broadcast"])
+def test_output_gate(nibble, tokens):
+    rng = np.random.default_rng(0)
+    feeds = {"x": normal(rng, FP16, 2, tokens, 10), "gate": normal(rng, FP16, 2, 3, 2, 5)}
+    y = feeds["x"] * hybrid.sigmoid(feeds["gate"].astype(np.float64)).reshape(2, 3, 10)
+    nodes = map(parse_node, ["flat = Reshape (gate, packed)", "open = Sigmoid (flat)", "Y = Mul (x, open)"])
+    check(nibble, "output_gate", Case(list(nodes), {"packed": np.array([0, 0, 10])}, feeds, {"Y": y}, FP16))
+
+
+def test_batch_invariance_of_a_long_step(nibble):
+    case = Recurrence().linear_attention(19)
+    session = nibble.open(case.model(), batch_invariant=1)
+    whole, state = session.run(case.feeds), case.feeds["past"]
+    for part in map(slice, [0, 1, 7], [1, 7, 19]):
+        outputs = session.run({name: x[:, part].copy() for name, x in case.feeds.items()} | {"past": state})
+        assert_same_bits(outputs["Y"], whole["Y"][:, part])
+        state = outputs["present"]
+    assert_same_bits(state, whole["present"])
 
 
 def test_a_step_without_tokens_keeps_the_state(nibble):

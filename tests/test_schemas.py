@@ -74,7 +74,7 @@ STATE = "q, k, v, past_k, past_v, seqlens_k, total"
 CONVOLUTION = "Y, Ystate = com.microsoft.CausalConvWithState <channels_last = 1"
 RECURRENCE = "Y, Ystate = com.microsoft.LinearAttention <q_num_heads = 2, kv_num_heads = 2"
 MROTARY = "Y = com.microsoft.MRotaryEmbedding <num_heads = 1, rotary_embedding_dim = 32, mrope_section = [9, 4, 3]"
-REDUCTIONS = ("ReduceSum", "ReduceMax", "ReduceMin", "ReduceMean")
+REDUCTIONS = ("ReduceSum", "ReduceSumSquare", "ReduceMax", "ReduceMin", "ReduceMean")
 
 HANDLED = [
     f'Y = com.microsoft.MatMulNBits <{SIZES}, accuracy_level = 4> (x, B, scales, zero, "", shift)',
@@ -102,8 +102,8 @@ HANDLED = [
     f'{CONVOLUTION}, ndim = 1, dilation = 2, activation = "swish"> (x, taps, shift, history)',
     f'{RECURRENCE}, update_rule = "gated", scale = 0.5, chunk_size = 2> (x, skip, x, state, gate)',
     f'{RECURRENCE}, update_rule = "delta"> (x, skip, x, "", "", gate)',
-    'Y, Ystate = com.microsoft.GatedDeltaNet <update_rule = "gated_delta", scale = 0.5, chunk_size = 32, qk_l2_norm = 1,'
-    ' gate_activation = "qwen", beta_activation = "sigmoid">'
+    'Y, Ystate = com.microsoft.GatedDeltaNet <update_rule = "gated_delta", scale = 0.5, chunk_size = 32,'
+    ' qk_l2_norm = 1, gate_activation = "qwen", beta_activation = "sigmoid">'
     ' (heads, heads, heads, "", wide_gate, wide_gate, wide_state, rate, offset)',
     "Y, Ybeta = com.microsoft.LinearAttentionGate (gate, offset, rate, gate)",
     "Y = com.microsoft.GatedRMSNorm <epsilon = 0.5> (x, gain, skip)",

@@ -69,6 +69,12 @@ struct Formulas {
   FOR_FLOATS(FastGelu, (float x, float bias), gelu_tanh(x + bias))
   // clang-format on
 
+  // Rounds as Sigmoid and Mul do.
+  template <class T = OUT>
+  DEVICE float OutputGate(float x, float gate) const {
+    return x * rounded<T>(sigmoid(gate));
+  }
+
 #if CHECKED
   DEVICE i64 Div(i64 a, i64 b) const {
     if (b == 0) checker.raise(a, 0);

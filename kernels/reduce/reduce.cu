@@ -5,7 +5,7 @@
 
 using T = ELEMENT;
 
-enum Reduction { ReduceSum, ReduceMean, ReduceMax, ReduceMin };
+enum Reduction { ReduceSum, ReduceSumSquare, ReduceMean, ReduceMax, ReduceMin };
 
 struct Params {
   OUT* out;
@@ -35,7 +35,8 @@ NIBBLE_KERNEL(THREADS, 1) {
     const Chunk<T> chunk = load_chunk(row + first, 1, count);
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
-      if (i < count) total = combine(total, widen(chunk.at[i]));
+      const Wide x = widen(chunk.at[i]);
+      if (i < count) total = combine(total, REDUCTION == ReduceSumSquare ? x * x : x);
     }
   }
   total = block_reduce<THREADS>(total, combine);

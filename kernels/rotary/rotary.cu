@@ -9,8 +9,8 @@ constexpr int kThreads = 256;
 struct Params {
   T* out;
   const T* in;
-  const T* cos;
-  const T* sin;
+  const TABLE* cos;
+  const TABLE* sin;
   const i64* positions;  // or null, if the tables have a row for each token
   i64 count, head_size, half, table_rows;
   i64 tokens, token_stride, sequence_stride;

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from onnx.parser import parse_node
 
 from nibble_models.weights import Array
 
@@ -116,6 +117,34 @@ class Recurrence:
         link = node("GatedDeltaNet", inputs, ["Y", "present"], update_rule=self.rule, **attributes)
         expected = {"Y": y, "present": feeds["past"]}
         return Case([link], constants, feeds, expected, self.dtype), present.swapaxes(2, 3)
+
+
+def loose_recurrence(dtype: DType) -> Case:
+    """LinearAttention as older exports have it, with its norms and gates spelled out in standard operators."""
+    rng = np.random.default_rng(5)
+    feeds = {name: normal(rng, dtype, 1, 4, 2, 128) for name in "qkv"}
+    feeds |= {name: normal(rng, dtype, 1, 4, 2) for name in "ab"} | {"past": normal(rng, dtype, 1, 2, 128, 128)}
+    constants = {name: normal(rng, dtype, 2, mean=-1) for name in ("a_log", "dt_bias")}
+    x = wide(feeds | constants)
+    decay = -np.exp(x["a_log"]) * np.logaddexp(0, x["a"] + x["dt_bias"])
+    y, present = recur(unit(x["q"]), unit(x["k"]), x["v"], x["past"], decay[..., None], sigmoid(x["b"])[..., None])
+    lines = [
+        *(
+            line.replace("x", name)
+            for name in "qk"
+            for line in ("x2 = ReduceSumSquare (x, last)", "xn = Sqrt (x2)", "xu = Div (x, xn)")
+        ),
+        *(f"{name[0]}p = Reshape ({name}, packed)" for name in ("qu", "ku", "v")),
+        "shifted = Add (a, dt_bias)",
+        "soft = Softplus (shifted)",
+        "rate = Exp (a_log)",
+        "falling = Neg (rate)",
+        "decay = Mul (falling, soft)",
+        "beta = Sigmoid (b)",
+        "Y, present = com.microsoft.LinearAttention <q_num_heads=2, kv_num_heads=2> (qp, kp, vp, past, decay, beta)",
+    ]
+    constants |= {"last": np.array([-1]), "packed": np.array([0, 0, -1])}
+    return Case(list(map(parse_node, lines)), constants, feeds, {"Y": y.reshape(1, 4, -1), "present": present}, dtype)
 
 
 def gates(dtype: DType) -> Case:

@@ -1,4 +1,4 @@
-//! ReduceSum, ReduceMean, ReduceMax and ReduceMin.
+//! ReduceSum, ReduceSumSquare, ReduceMean, ReduceMax and ReduceMin.
 
 use anyhow::{Result, ensure};
 use nibble_device::KernelSpec;
@@ -25,7 +25,8 @@ struct Reduce {
 
 pub(crate) fn parse(graph: &Graph<'_>, node: &Node<'_>) -> Result<Box<dyn Op>> {
     limit_slots(node, 2, 1)?;
-    let dtype = input_type(graph, node, 0, if node.op_type == "ReduceMean" { FLOATS } else { NUMBERS })?;
+    let only_floats = matches!(&*node.op_type, "ReduceMean" | "ReduceSumSquare");
+    let dtype = input_type(graph, node, 0, if only_floats { FLOATS } else { NUMBERS })?;
     optional_input_type(graph, node, 1, INDICES)?;
     let attributes = Attributes::of(node);
     let mut reduce = Reduce {
@@ -79,7 +80,11 @@ impl Op for Reduce {
 
         let rows: usize = shape.iter().product();
         let width: usize = reduced.iter().map(|&axis| input.shape[axis]).product();
-        ensure!(width > 0 || rows == 0 || self.op_type == "ReduceSum", "a reduced axis of {:?} is empty", input.shape);
+        ensure!(
+            width > 0 || rows == 0 || self.op_type.starts_with("ReduceSum"),
+            "a reduced axis of {:?} is empty",
+            input.shape
+        );
         let matrix = input.permuted(&[kept, reduced].concat());
         let on_host = || {
             let known = matrix.known.as_ref()?;

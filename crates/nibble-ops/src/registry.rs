@@ -18,7 +18,9 @@ pub fn parse(graph: &Graph<'_>, node: &Node<'_>) -> Result<Box<dyn Op>> {
         (INTERNAL_DOMAIN, "Choose") => views::parse_choose,
         (MICROSOFT_DOMAIN, "MatMulNBits") => matmul_nbits::parse,
         (MICROSOFT_DOMAIN, "GatherBlockQuantized") => dequantize::parse_gather,
-        ("" | MICROSOFT_DOMAIN, "RotaryEmbedding") | (MICROSOFT_DOMAIN, "MRotaryEmbedding") => rotary::parse,
+        ("" | MICROSOFT_DOMAIN, "RotaryEmbedding") | (MICROSOFT_DOMAIN | INTERNAL_DOMAIN, "MRotaryEmbedding") => {
+            rotary::parse
+        }
         (MICROSOFT_DOMAIN, "CausalConvWithState") => hybrid::convolution::parse,
         (MICROSOFT_DOMAIN, "LinearAttention" | "GatedDeltaNet") | (INTERNAL_DOMAIN, "DeltaRule") => {
             hybrid::recurrence::parse
@@ -26,12 +28,14 @@ pub fn parse(graph: &Graph<'_>, node: &Node<'_>) -> Result<Box<dyn Op>> {
         (MICROSOFT_DOMAIN, "LinearAttentionGate") => hybrid::gates::parse,
         (MICROSOFT_DOMAIN, "GatedRMSNorm") => hybrid::head_norm::parse_gated,
         ("", "LpNormalization") => hybrid::head_norm::parse_lp,
+        (INTERNAL_DOMAIN, "OutputGate") => hybrid::output_gate::parse,
         (INTERNAL_DOMAIN, "Commit") => hybrid::commit::parse,
         ("", "MatMul" | "Gemm") | (NIBBLE_DOMAIN, "TreeGemm") => matmul::parse,
         ("", "DequantizeLinear") => dequantize::parse,
         ("", "LayerNormalization") => layer_norm::parse,
         ("", "Gather") => gather::parse,
-        ("", "ReduceSum" | "ReduceMean" | "ReduceMax" | "ReduceMin") | (INTERNAL_DOMAIN, "ReduceSum") => reduce::parse,
+        ("", "ReduceSum" | "ReduceSumSquare" | "ReduceMean" | "ReduceMax" | "ReduceMin")
+        | (INTERNAL_DOMAIN, "ReduceSum") => reduce::parse,
         ("", "Identity" | "Reshape" | "Flatten" | "Squeeze" | "Unsqueeze" | "Transpose" | "Expand") => views::parse,
         ("", "Shape") => views::parse_shape,
         ("", "Range") => generators::parse_range,

@@ -4,7 +4,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use nibble_device::KernelSpec;
 use nibble_graph::schema::{FLOATS, input_type, limit_slots, optional_input_type};
-use nibble_graph::{Attributes, DataType, Graph, Node};
+use nibble_graph::{Attributes, DataType, Graph, INTERNAL_DOMAIN, Node};
 
 use crate::strided::blocks;
 use crate::{Call, Op, Planner, c_type};
@@ -63,8 +63,10 @@ pub(crate) fn parse(graph: &Graph<'_>, node: &Node<'_>) -> Result<Box<dyn Op>> {
     }
     attributes.finish()?;
     let ([cos, sin, positions], dtype) = (rotary.slots(), input_type(graph, node, 0, FLOATS)?);
-    input_type(graph, node, cos, &[dtype])?;
-    input_type(graph, node, sin, &[dtype])?;
+    // The internal node has absorbed the casts to fp32 and back.
+    let table_type = if node.domain == INTERNAL_DOMAIN { DataType::F32 } else { dtype };
+    input_type(graph, node, cos, &[table_type])?;
+    input_type(graph, node, sin, &[table_type])?;
     optional_input_type(graph, node, positions, &[DataType::I64])?;
     Ok(Box::new(rotary))
 }
@@ -106,7 +108,9 @@ impl Op for Rotary {
             cos.shape
         );
 
-        let kernel = KernelSpec::new("rotary/rotary.cu", "rotary").with("ELEMENT", c_type(input.dtype));
+        let kernel = KernelSpec::new("rotary/rotary.cu", "rotary")
+            .with("ELEMENT", c_type(input.dtype))
+            .with("TABLE", c_type(cos.dtype));
         let mut call = Call::new(kernel, [blocks(input.count(), THREADS)?, 1, 1], THREADS)
             .traffic(2 * input.bytes())
             .writes(planner.output(0, input.dtype, &input.shape).address()?);

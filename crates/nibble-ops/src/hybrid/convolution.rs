@@ -95,6 +95,7 @@ impl Op for Convolution {
             .writes(output.place)
             .writes(present.place)
             .reads(input.address()?);
+        call.apart = input.place.zip(output.place).filter(|_| tokens > 0);
         for slot in 1..=PAST {
             let place = planner.contiguous_place(planner.optional(slot))?;
             call.early_reads.extend(place.map(|place| place.buffer));

@@ -1,8 +1,8 @@
-//! Lets a LinearAttention absorb its gates and the normalisation of its queries and keys. No result changes by a bit.
+//! Merges the small nodes of a hybrid's layers into fewer launches. No result changes by a bit.
 
 use std::collections::HashMap;
 
-use nibble_graph::{Attributes, Graph, INTERNAL_DOMAIN, MICROSOFT_DOMAIN, Node, ValueId};
+use nibble_graph::{Attributes, DataType, Graph, INTERNAL_DOMAIN, MICROSOFT_DOMAIN, Node, ValueId};
 
 use super::settings::{BIAS, FUSED, Form, QUERY_FACTOR, RATE, Settings};
 
@@ -12,9 +12,10 @@ pub(crate) fn fuse(graph: &mut Graph<'_>) {
     let outputs = nodes.flat_map(|(index, node)| node.outputs.iter().flatten().map(move |&id| (id, index)));
     let producers = outputs.collect();
     for index in 0..graph.nodes.len() {
-        if let Some(inputs) = (Matcher { graph, producers: &producers }).fused_inputs(&graph.nodes[index]) {
-            let node = &mut graph.nodes[index];
-            (node.domain, node.op_type, node.inputs) = (INTERNAL_DOMAIN.into(), FUSED.into(), inputs);
+        let (matcher, node) = (Matcher { graph, producers: &producers }, &graph.nodes[index]);
+        let fused = matcher.delta_rule(node).or_else(|| matcher.rotation(node)).or_else(|| matcher.output_gate(node));
+        if let Some(fused) = fused {
+            graph.nodes[index] = Node { domain: INTERNAL_DOMAIN.into(), outputs: node.outputs.clone(), ..fused };
         }
     }
 }
@@ -50,7 +51,27 @@ impl<'g, 'a> Matcher<'g, 'a> {
         (of_heads && same_shape).then_some((source, heads, size))
     }
 
-    fn fused_inputs(&self, node: &Node<'_>) -> Option<Vec<Option<ValueId>>> {
+    /// An MRotaryEmbedding in fp32 between a Cast from a 16-bit type and one back to it.
+    fn rotation(&self, cast: &Node<'a>) -> Option<Node<'a>> {
+        let rotated = cast.input(0).filter(|&id| cast.is("", "Cast") && self.graph[id].dtype == DataType::F32)?;
+        let mut rotation = self.producer(rotated, MICROSOFT_DOMAIN, "MRotaryEmbedding")?.clone();
+        let source = self.producer(rotation.input(0)?, "", "Cast")?.input(0)?;
+        let dtype = self.graph[source].dtype;
+        rotation.inputs[0] = Some(source);
+        (dtype.is_half() && self.graph[cast.output(0)?].dtype == dtype).then_some(rotation)
+    }
+
+    /// A product with the Sigmoid of heads that a Reshape has packed.
+    fn output_gate(&self, product: &Node<'a>) -> Option<Node<'a>> {
+        let x = product.input(0).filter(|_| product.is("", "Mul"))?;
+        let packed = self.producer(product.input(1)?, "", "Sigmoid")?.input(0)?;
+        let (gate, _) = self.regrouped(packed)?;
+        let shape = self.producer(packed, "", "Reshape")?.input(1)?;
+        Some(Node::new(&product.name, INTERNAL_DOMAIN, "OutputGate", [x, gate, shape], []))
+    }
+
+    /// A LinearAttention with its gates and the normalisation of its queries and keys.
+    fn delta_rule(&self, node: &Node<'a>) -> Option<Node<'a>> {
         let Settings { form: Form::Packed { query_heads, heads, fused: false }, slots, .. } =
             Settings::of(self.graph, node).ok()?
         else {
@@ -74,7 +95,7 @@ impl<'g, 'a> Matcher<'g, 'a> {
             for (to, from) in [(slots.decay, 0), (BIAS, 1), (RATE, 2), (slots.beta, 3)] {
                 inputs[to] = gates.input(from);
             }
-            inputs
+            Node { op_type: FUSED.into(), inputs, ..node.clone() }
         })
     }
 }

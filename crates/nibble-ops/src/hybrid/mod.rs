@@ -5,6 +5,7 @@ pub(crate) mod convolution;
 pub(crate) mod fusion;
 pub(crate) mod gates;
 pub(crate) mod head_norm;
+pub(crate) mod output_gate;
 pub(crate) mod recurrence;
 mod settings;
 
