@@ -84,3 +84,7 @@ def test_a_fault_leaves_every_state_unchanged(nibble, export, alternate):
     with pytest.raises(REFUSED, match="must be at least 3"):
         generation.step(tokens(1, 3), lengths=[2], width=7)
     assert_same_states(states(generation), before)
+
+
+def test_the_program_carries_the_state(cli, export):
+    cli.run("parity", export(FP16), "--prompt-length", 3, "--tokens", 4)

@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
-from onnx.parser import parse_node
+from onnx.parser import parse_function, parse_node
 
 from support import hybrid
 from support.case import Case
@@ -102,6 +103,15 @@ def test_batch_invariance_of_a_long_step(nibble):
         assert_same_bits(outputs["Y"], whole["Y"][:, part])
         state = outputs["present"]
     assert_same_bits(state, whole["present"])
+
+
+def test_a_local_function_of_the_same_name_runs_as_the_operator(nibble):
+    case = Recurrence().linear_attention(2)
+    model = onnx.load_from_string(case.model())
+    header = '<domain: "com.microsoft", opset_import: ["": 22]> LinearAttention'
+    body = "<q_num_heads, kv_num_heads, update_rule> (q, k, v, s, g, b) => (y, t) {y = Neg (v) t = Neg (s)}"
+    model.functions.append(parse_function(f"{header} {body}"))
+    case.check_on(nibble.open(model.SerializeToString()))
 
 
 def test_a_step_without_tokens_keeps_the_state(nibble):

@@ -1,6 +1,7 @@
 """float64 models of the operators in a gated DeltaNet layer."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from onnx.parser import parse_node
@@ -185,6 +186,6 @@ def multimodal_rotary(dtype: DType, layout: int) -> Case:
     cos, sin = (table[positions[rows].transpose(1, 2, 0), np.arange(8)][:, :, None] for table in constants.values())
     a, b, rest = np.split(x.astype(np.float64).reshape(2, 3, 2, 24), [8, 16], axis=-1)
     y = np.concatenate([a * cos - b * sin, a * sin + b * cos, rest], axis=-1).reshape(x.shape)
-    sizes = {"num_heads": 2, "rotary_embedding_dim": 16, "mrope_section": [5, 2, 1]}
+    sizes: dict[str, Any] = {"num_heads": 2, "rotary_embedding_dim": 16, "mrope_section": [5, 2, 1]}
     link = node("MRotaryEmbedding", ["X", "positions", "cos", "sin"], mrope_layout=layout, **sizes)
     return Case([link], constants, {"X": x, "positions": positions}, {"Y": y}, dtype)

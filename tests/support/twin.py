@@ -52,7 +52,7 @@ def _spelled_out(node: onnx.NodeProto, graph: onnx.GraphProto) -> list[onnx.Node
     assert (given["gate_activation"], given["beta_activation"], given["qk_l2_norm"]) == (b"qwen", b"sigmoid", 1)
     q, k, v, _, a, b, past, a_log, bias = node.input
     heads = next(tensor.dims[0] for tensor in graph.initializer if tensor.name == a_log)
-    nodes = []
+    nodes: list[onnx.NodeProto] = []
 
     def add(kind: str, *inputs: str, outputs: int = 1, **attributes: Any) -> list[str]:
         names = [f"{node.output[0]}/{len(nodes)}/{slot}" for slot in range(outputs)]
@@ -83,7 +83,7 @@ def fp32_twin(source: Model) -> bytes:
         for value in (*graph.input, *graph.output):
             if value.type.tensor_type.elem_type in HALVES:
                 value.type.tensor_type.elem_type = TensorProto.FLOAT
-        nodes = []
+        nodes: list[onnx.NodeProto] = []
         for node in graph.node:
             nodes += _spelled_out(node, graph) if node.op_type == "GatedDeltaNet" else [*_separate_norms(node), node]
             for attribute in list(node.attribute):
