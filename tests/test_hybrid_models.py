@@ -14,7 +14,8 @@ FP16, GDN, BF16 = "qwen35-int4-fp16", "qwen35-int4-fp16-gdn", "qwen35-int4-bf16-
 def check(provider, folder, chunks, batch=1, **how):
     session, ids = provider.open(folder), tokens(batch, sum(chunks))
     generation = Generation(session, folder, batch=batch, capacity=sum(chunks), **how)
-    assert_logits_close(generation.feed(ids, chunks), reference_logits(folder, ids, chunks), generation.dtype)
+    in_one_step = reference_logits(folder, ids, [sum(chunks)])
+    assert_logits_close(generation.feed(ids, chunks), in_one_step, generation.dtype)
     assert (session.stats["declined"], session.stats["fallbacks"]) == ({}, 0)
     return session
 
