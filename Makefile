@@ -2,7 +2,7 @@
 
 PROMPT ?= What is the capital of France?
 PYTEST_ARGS ?=
-VARIANTS_PER_SOURCE ?= 8
+VARIANTS_PER_SOURCE ?= 3
 
 VENV := .venv
 DEMO_MODEL := models/smollm2-135m-int4
