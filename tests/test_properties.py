@@ -12,6 +12,8 @@ from support.matmul import matmul, matmul_nbits, quantised
 from support.norm import rms_norm
 from support.values import BF16, FP16
 
+pytestmark = pytest.mark.slow
+
 # Each format is a kernel of its own to compile, so the list is short and the shapes are many.
 FORMATS = [(FP16, 32, "none"), (BF16, 32, "packed"), (FP16, 128, "packed")]
 

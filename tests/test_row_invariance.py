@@ -14,6 +14,8 @@ from support.matmul import given_at_run_time, matmul, matmul_nbits, quantised
 from support.provider import Provider
 from support.values import BF16, FP16, FP32
 
+pytestmark = pytest.mark.slow
+
 ROWS = (1, 8, 9, 16, 17, 32, 64, 65, 128, 129, 256, 512)
 # K reaches all eight slices, unevenly.
 K, N = 1184, 200
