@@ -145,10 +145,9 @@ DEVICE void sum_tile(Float2* parked, bool fresh, int units, WeightRing& ring, co
 }
 
 // Waits for the other warp of the slice. If the whole block met here, its requests would come in bursts.
-DEVICE void meet_partner(Barrier* barrier, int earlier_meetings, int lane) {
+DEVICE void meet_partner(Barrier* barrier, int earlier_meetings) {
 #if NIBBLE_ARCH >= 90
-  sync_warp();
-  if (lane == 0) barrier_arrive(barrier);
+  barrier_arrive(barrier);
   barrier_await(barrier, earlier_meetings % 2);
 #else
   sync_block();
@@ -211,7 +210,7 @@ NIBBLE_KERNEL(kThreads, NIBBLE_ARCH >= 90 ? 2 : 1) {
       gains[i] = *reinterpret_cast<const Vector*>(p.gain + input);
   }
 #if NIBBLE_ARCH >= 90
-  if (kWindows && threadIdx.x < kMostSlices) barrier_init(fixed.pairs + threadIdx.x, kTeams);
+  if (kWindows && threadIdx.x < kMostSlices) barrier_init(fixed.pairs + threadIdx.x, kTeams * kWarp);
   if constexpr (LATE_FILL) {
     if (threadIdx.x == 0) barrier_init(&fixed.started, 1);
     sync_block();
@@ -245,7 +244,7 @@ NIBBLE_KERNEL(kThreads, NIBBLE_ARCH >= 90 ? 2 : 1) {
     int first = 0;
     do {
       if (first) {
-        meet_partner(fixed.pairs + slice_index, meetings++, lane);
+        meet_partner(fixed.pairs + slice_index, meetings++);
       } else {
         sync_block();
       }
