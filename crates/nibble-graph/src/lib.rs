@@ -7,6 +7,7 @@ mod graph;
 mod linear;
 #[cfg(feature = "onnx")]
 pub mod onnx;
+pub mod packed;
 pub mod rewrite;
 pub mod schema;
 

@@ -1,0 +1,133 @@
+//! The operator `ai.nibble::PackedAttention`: GroupQueryAttention on a compressed cache. `docs/kv-cache.md` defines it.
+
+use std::fmt;
+use std::str::FromStr;
+
+use anyhow::{Context, Error, Result, ensure};
+
+use crate::{Attributes, DataType, Graph, Node};
+
+pub const OP_TYPE: &str = "PackedAttention";
+/// The attributes that it adds to GroupQueryAttention's.
+pub const KEY_FORMAT: &str = "key_format";
+pub const VALUE_FORMAT: &str = "value_format";
+pub const VERSION: &str = "format_version";
+/// The value of [`VERSION`] for the layouts of this module.
+pub const FORMAT_VERSION: i64 = 1;
+
+const MOST_HEAD_SIZE: usize = 256;
+
+/// How one row of a cache is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum CacheFormat {
+    Turbo2,
+    Turbo3,
+    Turbo4,
+    Q8,
+}
+
+impl CacheFormat {
+    pub const ALL: [Self; 4] = [Self::Turbo2, Self::Turbo3, Self::Turbo4, Self::Q8];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Turbo2 => "turbo2",
+            Self::Turbo3 => "turbo3",
+            Self::Turbo4 => "turbo4",
+            Self::Q8 => "q8",
+        }
+    }
+
+    /// The bits of one code.
+    pub fn bits(self) -> usize {
+        match self {
+            Self::Turbo2 => 2,
+            Self::Turbo3 => 3,
+            Self::Turbo4 => 4,
+            Self::Q8 => 8,
+        }
+    }
+
+    /// The last axis of a cache.
+    pub fn row_bytes(self, head_size: usize) -> Result<usize> {
+        let header = if self.bits() < 4 { 2 } else { 4 };
+        Ok(header + padded_head_size(head_size)? * self.bits() / 8)
+    }
+}
+
+impl fmt::Display for CacheFormat {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(self.name())
+    }
+}
+
+impl FromStr for CacheFormat {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let found = Self::ALL.into_iter().find(|format| format.name() == name);
+        found.with_context(|| format!("{name:?} is no cache format; there are turbo2, turbo3, turbo4 and q8"))
+    }
+}
+
+/// The number of codes in a row.
+pub fn padded_head_size(head_size: usize) -> Result<usize> {
+    ensure!(
+        (8..=MOST_HEAD_SIZE).contains(&head_size) && head_size.is_multiple_of(8),
+        "the head size is {head_size}, but a packed cache needs a multiple of 8 up to {MOST_HEAD_SIZE}"
+    );
+    Ok(head_size.next_power_of_two().max(64))
+}
+
+/// The formats of a PackedAttention's keys and values.
+pub fn read_formats(attributes: &Attributes<'_, '_>) -> Result<[CacheFormat; 2]> {
+    let version = attributes.required_int(VERSION)?;
+    ensure!(
+        version == FORMAT_VERSION,
+        "{VERSION} is {version}, but this release of Nibble reads version {FORMAT_VERSION} only: update Nibble, or \
+         convert the original model again"
+    );
+    let read = |name| {
+        let value = attributes.string(name, "")?;
+        ensure!(!value.is_empty(), "attribute {name} is missing");
+        value.parse().with_context(|| format!("attribute {name}"))
+    };
+    Ok([read(KEY_FORMAT)?, read(VALUE_FORMAT)?])
+}
+
+/// Fails, with the reason, if a GroupQueryAttention or a PackedAttention uses a form that a packed cache lacks.
+pub fn check_node(graph: &Graph<'_>, node: &Node<'_>) -> Result<()> {
+    const BIAS: usize = 10;
+    const CACHE_SCALES: [usize; 2] = [12, 13];
+    let attributes = Attributes::of(node);
+    let dtype = graph[node.input(0).context("the query is missing")?].dtype;
+    ensure!(matches!(dtype, DataType::F16 | DataType::BF16), "a packed cache needs float16 or bfloat16, not {dtype}");
+    let quantized = attributes.string("k_quant_type", "NONE")? != "NONE"
+        || attributes.string("v_quant_type", "NONE")? != "NONE"
+        || attributes.int("kv_cache_bit_width", 0)? != 0
+        || CACHE_SCALES.iter().any(|&slot| node.input(slot).is_some());
+    for (used, form) in [
+        (quantized, "ONNX Runtime's own cache quantisation"),
+        (node.input(BIAS).is_some(), "attention_bias"),
+        (attributes.int("qk_output", 0)? != 0, "qk_output"),
+        (!attributes.switch("causal", true)?, "causal=0"),
+        (attributes.float("scale", 0.0)? < 0.0, "a negative scale"),
+    ] {
+        ensure!(!used, "a packed cache cannot be combined with {form}");
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rows_have_the_documented_sizes() {
+        let sizes = |head_size| CacheFormat::ALL.map(|format| format.row_bytes(head_size).unwrap());
+        assert_eq!([sizes(16), sizes(64)], [[18, 26, 36, 68]; 2]);
+        assert_eq!([sizes(80), sizes(128)], [[34, 50, 68, 132]; 2]);
+        assert_eq!(sizes(256), [66, 98, 132, 260]);
+        assert!([0, 100, 264].iter().all(|&head_size| CacheFormat::Q8.row_bytes(head_size).is_err()));
+    }
+}
