@@ -1,0 +1,38 @@
+"""The statistics that the plugin keeps for each session. docs/options.md describes the keys."""
+
+import json
+from typing import Any, TypedDict
+
+from ._library import read_text
+
+
+class Device(TypedDict):
+    name: str
+    arch: str
+    driver: str
+    ort: str
+    nibble: str
+
+
+class Statistics(TypedDict):
+    session: int
+    captures: int
+    replays: int
+    patches: int
+    eager_steps: int
+    fallbacks: int
+    fallback_reasons: dict[str, int]
+    invalidations: int
+    kernels: dict[str, int]
+    tuner: dict[str, Any]
+    declined: dict[str, dict[str, int]]
+    weight_bytes: int
+    arena_bytes: int
+    options: dict[str, Any]
+    device: Device
+
+
+def all_statistics() -> list[Statistics]:
+    """The statistics of every live session on Nibble, however it was opened, oldest first."""
+    sessions: list[Statistics] = json.loads(read_text("nibble_stats_json"))
+    return sessions
