@@ -77,6 +77,9 @@ class CheckpointWeights:
     def bias(self, names: list[str], size: int) -> Array:
         return self._read(names, size).astype(self._form.dtype)
 
+    def decay(self, name: str, heads: int) -> Array:
+        return self._read([name], heads).astype(np.float32)
+
     def embedding(self, name: str, vocab: int, hidden: int) -> Array:
         return self._read([name], vocab, hidden).astype(self._form.dtype)
 

@@ -29,6 +29,10 @@ class SeededWeights:
     def bias(self, names: list[str], size: int) -> Array:
         return self._uniform(-0.5, 0.5, size)
 
+    def decay(self, name: str, heads: int) -> Array:
+        """The state then lasts from one token to a hundred."""
+        return self._uniform(-2.5, 0, heads).astype(np.float32)
+
     def embedding(self, name: str, vocab: int, hidden: int) -> Array:
         return self._uniform(-2, 2, vocab, hidden)
 

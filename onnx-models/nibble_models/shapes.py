@@ -19,6 +19,8 @@ class Shape:
     context: int = 33792
     epsilon: float = 1e-6
     rope_theta: float = 1e6
+    delta_heads: tuple[int, int] | None = None
+    """The key heads and the value heads of a hybrid's DeltaNet layers."""
 
     @property
     def qkv_widths(self) -> dict[str, int]:
@@ -31,6 +33,8 @@ class Shape:
     @property
     def family(self) -> str:
         """The model type by which onnxruntime-genai knows such a decoder."""
+        if self.delta_heads:
+            return "qwen3_5_text"
         return "qwen3" if self.qk_norm else "qwen2" if self.qkv_bias else "llama"
 
 
@@ -43,4 +47,7 @@ SHAPES = {
     "qwen3-32b": Shape(64, 5120, 25600, 64, 8, 128, 151936, qk_norm=True),
     "qwen2.5-7b": Shape(28, 3584, 18944, 28, 4, 128, 152064),
     "mistral-7b": Shape(32, 4096, 14336, 32, 8, 128, 32768),
+    "tiny-hybrid": Shape(4, 128, 384, 2, 1, 256, 512, qk_norm=True, delta_heads=(1, 2)),
+    "qwen3.5-4b": Shape(32, 2560, 9216, 16, 4, 256, 248320, qk_norm=True, delta_heads=(16, 32)),
+    "qwen3.8-27b": Shape(64, 5120, 17408, 24, 4, 256, 248320, qk_norm=True, delta_heads=(16, 48)),
 }

@@ -45,6 +45,10 @@ class Weights(Protocol):
 
     def bias(self, names: list[str], size: int) -> Array: ...
 
+    def decay(self, name: str, heads: int) -> Array:
+        """One of the two float32 parameters of a DeltaNet layer's decay."""
+        ...
+
     def embedding(self, name: str, vocab: int, hidden: int) -> Array: ...
 
     def dense(self, names: list[str], k: int, n: int) -> Array:
