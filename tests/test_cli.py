@@ -14,27 +14,12 @@ from onnx import TensorProto, helper
 
 from support.generation import reference_logits
 from support.models import TINY
-from support.program import ORT_PACKAGE, copy_model, with_foreign_operator
-
-TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }} {{ m.content }} {% endfor %}t9"
+from support.program import ORT_PACKAGE, configure, copy_model, with_foreign_operator, with_tokenizer
 
 
 @pytest.fixture
 def talker(tiny, tmp_path):
-    """The tiny model with a tokenizer whose words are t0, t1 and so on, and no end token."""
-    folder = copy_model(tiny, tmp_path / "talker")
-    words = {f"t{index}": index for index in range(2, TINY.vocab)} | {"user": 0, "system": 1}
-    model = {"type": "WordLevel", "vocab": words, "unk_token": "t2"}
-    (folder / "tokenizer.json").write_text(json.dumps({"model": model, "pre_tokenizer": {"type": "Whitespace"}}))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "t3 ", "chat_template": TEMPLATE}))
-    configure(folder, eos_token_id=[])
-    return folder
-
-
-def configure(folder, **entries):
-    config = json.loads((folder / "genai_config.json").read_text())
-    config["model"] |= entries
-    (folder / "genai_config.json").write_text(json.dumps(config, indent=2))
+    return with_tokenizer(tiny, tmp_path / "talker")
 
 
 def answer(cli, folder, *arguments, **keywords):

@@ -14,6 +14,7 @@ import onnxruntime as ort
 
 ORT_PACKAGE = Path(ort.__file__).parent
 DIFFERENT, FAILED = 1, 2
+TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }} {{ m.content }} {% endfor %}t9"
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,23 @@ class Program:
 
 def copy_model(source: Path, target: Path) -> Path:
     return Path(shutil.copytree(source, target))
+
+
+def configure(folder: Path, **entries: object) -> None:
+    config = json.loads((folder / "genai_config.json").read_text())
+    config["model"] |= entries
+    (folder / "genai_config.json").write_text(json.dumps(config, indent=2))
+
+
+def with_tokenizer(source: Path, target: Path) -> Path:
+    """A copy with a tokenizer whose words are t2, t3 and so on, and no end token."""
+    vocabulary = json.loads((copy_model(source, target) / "genai_config.json").read_text())["model"]["vocab_size"]
+    words = {f"t{index}": index for index in range(2, vocabulary)} | {"user": 0, "system": 1}
+    model = {"type": "WordLevel", "vocab": words, "unk_token": "t2"}
+    (target / "tokenizer.json").write_text(json.dumps({"model": model, "pre_tokenizer": {"type": "Whitespace"}}))
+    (target / "tokenizer_config.json").write_text(json.dumps({"bos_token": "t3 ", "chat_template": TEMPLATE}))
+    configure(target, eos_token_id=[])
+    return target
 
 
 def with_foreign_operator(source: Path, target: Path) -> Path:

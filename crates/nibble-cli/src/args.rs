@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use anyhow::{Context, Error, Result, ensure};
 
+use crate::decoder::Style;
 use crate::model::Model;
 use crate::runtime::{Plugin, Runtime};
 
@@ -42,6 +43,27 @@ impl Common {
     pub fn options_with(&self, more: &[Setting]) -> Vec<Setting> {
         let kept = self.options.iter().filter(|option| more.iter().all(|other| other.key != option.key));
         kept.chain(more).cloned().collect()
+    }
+}
+
+/// What the commands that time a model share.
+#[derive(clap::Args)]
+pub struct Timing {
+    /// What to time
+    #[arg(value_name = "BATCHxPROMPT_LENGTH", default_value = "1x128")]
+    pub cases: Vec<Case>,
+    /// How the model is called
+    #[arg(long, value_enum, default_value_t = Style::Fixed)]
+    pub style: Style,
+    /// Print one line of JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+impl Timing {
+    /// Fails if a case with `tokens` decode steps is longer than the model allows.
+    pub fn check_lengths(&self, model: &Model, tokens: usize) -> Result<()> {
+        self.cases.iter().try_for_each(|case| model.check_length(case.prompt_length + tokens))
     }
 }
 

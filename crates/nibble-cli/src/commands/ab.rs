@@ -7,8 +7,8 @@ use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 
 use super::{milliseconds, steady_median};
-use crate::args::{Case, Common, Setting, count};
-use crate::decoder::{Decoder, Style};
+use crate::args::{Case, Common, Setting, Timing, count};
+use crate::decoder::Decoder;
 use crate::runtime::{Plugin, Session, Stats};
 use crate::statistics::{Estimate, FEWEST_SAMPLES, median};
 
@@ -20,9 +20,8 @@ const MARGIN: f64 = 0.01;
 pub struct Args {
     #[command(flatten)]
     common: Common,
-    /// What to time
-    #[arg(value_name = "BATCHxPROMPT_LENGTH", default_value = "1x128")]
-    cases: Vec<Case>,
+    #[command(flatten)]
+    timing: Timing,
     /// A provider option for side A only; may be repeated
     #[arg(short = 'a', long = "option-a", value_name = "KEY=VALUE")]
     options_a: Vec<Setting>,
@@ -38,12 +37,6 @@ pub struct Args {
     /// Decode steps in a trial
     #[arg(short = 'n', long, value_name = "N", default_value_t = 32, value_parser = count)]
     tokens: usize,
-    /// How the model is called
-    #[arg(long, value_enum, default_value_t = Style::Fixed)]
-    style: Style,
-    /// Print one line of JSON
-    #[arg(long)]
-    json: bool,
 }
 
 #[derive(Serialize)]
@@ -98,7 +91,7 @@ pub fn run(args: &Args) -> Result<()> {
          first as often"
     );
     let model = args.common.open_model()?;
-    args.cases.iter().try_for_each(|case| model.check_length(case.prompt_length + args.tokens))?;
+    args.timing.check_lengths(&model, args.tokens)?;
     let (runtime, plugin_a) = args.common.start()?;
     let plugin_b = match args.plugin_b.as_deref().map(|path| Plugin::resolve(Some(path))).transpose()? {
         Some(path) if path != plugin_a.path => Plugin::register(&runtime, Some(&path), args.common.device)?,
@@ -112,18 +105,18 @@ pub fn run(args: &Args) -> Result<()> {
     b.exchange = a.exchange.clone();
 
     let compare_case = |&case| compare(args, [&a, &b], case).with_context(|| format!("case {case}"));
-    let cases = args.cases.iter().map(compare_case).collect::<Result<_>>()?;
+    let cases = args.timing.cases.iter().map(compare_case).collect::<Result<_>>()?;
     let side = |plugin: Plugin, options: &[Setting], session: &Session<'_>| -> Result<Side> {
         let options = options.iter().map(Setting::to_string).collect();
         Ok(Side { plugin: plugin.path, options, stats: session.stats()? })
     };
     let (a, b) = (side(plugin_a, &options_a, &a)?, side(plugin_b, &options_b, &b)?);
-    super::print(&Report { a, b, pairs, cases }, args.json)
+    super::print(&Report { a, b, pairs, cases }, args.timing.json)
 }
 
 fn compare(args: &Args, sessions: [&Session<'_>; 2], case: Case) -> Result<CaseReport> {
     let prompts = sessions[0].model.seeded_prompt(case, 0);
-    let decoder = |session| Decoder::new(session, args.style, case.batch, case.prompt_length + args.tokens);
+    let decoder = |session| Decoder::new(session, args.timing.style, case.batch, case.prompt_length + args.tokens);
     let mut decoders = [decoder(sessions[0])?, decoder(sessions[1])?];
 
     // An untimed trial warms both sides up, compares their results and chooses the tokens that every trial gets.

@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::kernel_times::{KernelTimes, Trace};
 use super::{milliseconds, steady, steady_median};
-use crate::args::{Case, Common, Setting, count};
+use crate::args::{Case, Common, Setting, Timing, count};
 use crate::decoder::{Decoder, Style};
 use crate::model::{Model, files};
 use crate::runtime::{Plugin, Runtime, Session, Stats};
@@ -22,24 +22,17 @@ const PROFILED_STEPS: usize = 16;
 pub struct Args {
     #[command(flatten)]
     common: Common,
-    /// What to time
-    #[arg(value_name = "BATCHxPROMPT_LENGTH", default_value = "1x128")]
-    cases: Vec<Case>,
+    #[command(flatten)]
+    timing: Timing,
     /// Decode steps for each case
     #[arg(short = 'n', long, value_name = "N", default_value_t = 128, value_parser = count)]
     tokens: usize,
     /// Timed prefills for each case, after one to warm up
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = count)]
     prefills: usize,
-    /// How the model is called
-    #[arg(long, value_enum, default_value_t = Style::Fixed)]
-    style: Style,
     /// Also report each kernel's time, from a second, profiled run
     #[arg(long)]
     kernels: bool,
-    /// Print one line of JSON
-    #[arg(long)]
-    json: bool,
 }
 
 #[derive(Serialize)]
@@ -59,7 +52,7 @@ struct CaseReport {
     prefill_tokens_per_s: f64,
     decode_ms: f64,
     decode_tokens_per_s: f64,
-    /// Weights and cache.
+    /// Weights, cache and recurrent state, which counts once though it is written too.
     decode_bytes: usize,
     decode_bytes_per_s: f64,
     share_of_read_speed: f64,
@@ -77,7 +70,7 @@ struct Kernels {
 
 pub fn run(args: &Args) -> Result<()> {
     let model = args.common.open_model()?;
-    args.cases.iter().try_for_each(|case| model.check_length(case.prompt_length + args.tokens))?;
+    args.timing.check_lengths(&model, args.tokens)?;
     let (runtime, plugin) = args.common.start()?;
     let read_speed = plugin.read_speed()?;
 
@@ -85,7 +78,7 @@ pub fn run(args: &Args) -> Result<()> {
     let session = Session::nibble(&runtime, &plugin, &model, &args.common.options)?;
     let load_s = start.elapsed().as_secs_f64();
     let time_case = |&case| time(args, &session, case, read_speed).with_context(|| format!("case {case}"));
-    let mut cases = args.cases.iter().map(time_case).collect::<Result<Vec<_>>>()?;
+    let mut cases = args.timing.cases.iter().map(time_case).collect::<Result<Vec<_>>>()?;
     let stats = session.stats()?;
     drop(session);
 
@@ -95,7 +88,10 @@ pub fn run(args: &Args) -> Result<()> {
         }
     }
     let model = args.common.model.clone();
-    super::print(&Report { model, style: args.style, load_s, read_bytes_per_s: read_speed, cases, stats }, args.json)
+    super::print(
+        &Report { model, style: args.timing.style, load_s, read_bytes_per_s: read_speed, cases, stats },
+        args.timing.json,
+    )
 }
 
 fn time(args: &Args, session: &Session<'_>, case: Case, read_speed: f64) -> Result<CaseReport> {
@@ -128,7 +124,7 @@ fn drive(
     prefills: usize,
     steps: usize,
 ) -> Result<(Vec<f64>, Vec<Duration>, Vec<u32>)> {
-    let mut decoder = Decoder::new(session, args.style, case.batch, case.prompt_length + args.tokens)?;
+    let mut decoder = Decoder::new(session, args.timing.style, case.batch, case.prompt_length + args.tokens)?;
     let prompts = session.model.seeded_prompt(case, 0);
     let (mut prefill_ms, mut step_times, mut tokens) = (Vec::new(), Vec::new(), Vec::new());
     decoder.prefill(&prompts, usize::MAX)?;
@@ -153,11 +149,11 @@ fn profile(args: &Args, runtime: &Runtime, plugin: &Plugin, model: &Model, read_
     let options = args.common.options_with(&[Setting { key: "profile".into(), value: path.display().to_string() }]);
     let steps = args.tokens.min(PROFILED_STEPS);
     let session = Session::nibble(runtime, plugin, model, &options)?;
-    args.cases.iter().try_for_each(|&case| drive(args, &session, case, 1, steps).map(drop))?;
+    args.timing.cases.iter().try_for_each(|&case| drive(args, &session, case, 1, steps).map(drop))?;
     drop(session);
 
     let runs_per_case = 2 + steps;
-    let trace = Trace::parse(&files::read_text(&path)?, args.cases.len() * runs_per_case)?;
+    let trace = Trace::parse(&files::read_text(&path)?, args.timing.cases.len() * runs_per_case)?;
     let summarise = |runs: &[_]| Kernels {
         prefill: KernelTimes::of(&runs[1..2], read_speed),
         decode: KernelTimes::of(steady(&runs[2..]), read_speed),

@@ -47,7 +47,9 @@ struct Report {
 struct DecoderMemory {
     batch: usize,
     context: usize,
+    /// All state, the recurrent included.
     cache_bytes: usize,
+    recurrent_bytes: usize,
     logits_bytes_per_token: usize,
 }
 
@@ -67,7 +69,8 @@ pub fn run(args: &Args) -> Result<()> {
     let decoder = signature.map(|(signature, config)| {
         let (batch, context) = (args.batch, args.context.unwrap_or(config.context_length));
         let logits_bytes_per_token = signature.logits.dtype.bytes(signature.logits_width);
-        DecoderMemory { batch, context, cache_bytes: signature.state_bytes(batch, context), logits_bytes_per_token }
+        let (cache_bytes, recurrent_bytes) = (signature.state_bytes(batch, context), signature.recurrent_bytes(batch));
+        DecoderMemory { batch, context, cache_bytes, recurrent_bytes, logits_bytes_per_token }
     });
     let report = Report {
         model: args.model.clone(),
@@ -134,8 +137,13 @@ impl fmt::Display for Report {
         let line = |bytes: usize, what: &str| format!("{:>10.1} MB  {what}", bytes as f64 / 1e6);
         writeln!(f, "\nmemory, besides the CUDA context and a prompt's intermediates")?;
         writeln!(f, "{}", line(self.weight_bytes, "weights"))?;
-        if let Some(DecoderMemory { batch, context, cache_bytes, logits_bytes_per_token }) = self.decoder {
-            writeln!(f, "{}", line(cache_bytes, &format!("cache for {batch} x {context} tokens")))?;
+        if let Some(DecoderMemory { batch, context, cache_bytes, recurrent_bytes, logits_bytes_per_token }) =
+            self.decoder
+        {
+            writeln!(f, "{}", line(cache_bytes - recurrent_bytes, &format!("cache for {batch} x {context} tokens")))?;
+            if recurrent_bytes > 0 {
+                writeln!(f, "{}", line(recurrent_bytes, &format!("recurrent state for a batch of {batch}")))?;
+            }
             let logits_bytes = logits_bytes_per_token * 1000;
             writeln!(f, "{}", line(logits_bytes, "logits of 1,000 tokens"))?;
             writeln!(f, "{}", line(self.weight_bytes + cache_bytes + logits_bytes, "in all"))?;

@@ -103,6 +103,11 @@ impl Signature {
         self.states.iter().map(|state| state.bytes(batch, capacity)).sum()
     }
 
+    /// The bytes of the state that does not grow with the sequences. A step reads and writes all of it.
+    pub fn recurrent_bytes(&self, batch: usize) -> usize {
+        self.states.iter().filter(|state| state.is_recurrent()).map(|state| state.bytes(batch, 0)).sum()
+    }
+
     /// The bytes of state that a decode step reads when each sequence has `length` tokens.
     pub fn state_bytes_read(&self, batch: usize, length: usize) -> usize {
         let read = |state: &State| match state.kind {
