@@ -50,7 +50,7 @@ impl std::fmt::Display for Variant {
 pub struct Recipe<'a> {
     pub variant: Variant,
     /// The source first, then what it includes.
-    pub files: Vec<File>,
+    pub files: Vec<File<'a>>,
     pub flags: Vec<String>,
     /// The compiler's name and version.
     pub compiler: &'a str,

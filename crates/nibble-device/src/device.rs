@@ -1,13 +1,12 @@
 //! What the engine needs from a GPU or its emulator.
 
-use std::path::Path;
 use std::sync::atomic::AtomicI64;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 
 use crate::blas::Blas;
-use crate::{Address, Kernel, KernelSpec, Launch, TensorMap};
+use crate::{Address, Kernel, KernelOrigin, KernelSpec, Launch, TensorMap};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DeviceInfo {
@@ -48,10 +47,10 @@ pub trait Device: Send + Sync {
     fn copy(&self, to: Address, from: Address, bytes: usize) -> Result<()>;
     fn zero(&self, to: Address, bytes: usize) -> Result<()>;
 
-    /// Compiles in parallel, or finds in memory or in `cache_dir`. Equal arguments give equal handles.
+    /// Compiles in parallel, or finds in memory or in the cache. Equal arguments give equal handles.
     ///
     /// Sources see `arch`, at most the device's own, as `NIBBLE_ARCH`.
-    fn compile(&self, specs: &[&KernelSpec], arch: u32, cache_dir: &Path) -> Result<Vec<Kernel>>;
+    fn compile(&self, specs: &[&KernelSpec], arch: u32, origin: &KernelOrigin) -> Result<Vec<Kernel>>;
     fn encode_tensor_map(&self, base: Address, map: &TensorMap) -> Result<[u8; 128]>;
     /// The vendor's library, loaded at the first call. The error names the cause and the cure.
     fn blas(&self) -> Result<&dyn Blas> {

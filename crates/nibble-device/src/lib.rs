@@ -12,3 +12,4 @@ pub mod tuner;
 
 pub use device::{Device, DeviceInfo, MappedMemory, Recording};
 pub use launch::{Address, Kernel, KernelSpec, Launch, TensorMap};
+pub use sources::{KernelOrigin, Sources};

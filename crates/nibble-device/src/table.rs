@@ -7,7 +7,7 @@ use std::thread;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{DeviceInfo, Kernel, KernelSpec, Launch};
+use crate::{DeviceInfo, Kernel, KernelSpec, Launch, Sources};
 
 /// The most bytes that a kernel's `Params` may have.
 pub const MAX_PARAMS: usize = 4096;
@@ -71,9 +71,12 @@ pub fn check_patch(recorded: Option<(Kernel, bool)>, index: usize, launch: &Laun
     Ok(())
 }
 
+/// A variant, its architecture and the digest of the sources.
+type Key = (KernelSpec, u32, Option<u128>);
+
 /// Gives out handles for a device's own form of a loaded kernel.
 pub struct KernelTable<T> {
-    handles: Mutex<HashMap<(KernelSpec, u32), Kernel>>,
+    handles: Mutex<HashMap<Key, Kernel>>,
     loaded: RwLock<Vec<Arc<T>>>,
 }
 
@@ -89,10 +92,11 @@ impl<T: Send + Sync> KernelTable<T> {
         &self,
         specs: &[&KernelSpec],
         arch: u32,
+        sources: &Sources,
         load: impl Fn(&KernelSpec) -> Result<T> + Sync,
     ) -> Result<Vec<Kernel>> {
         let mut handles = self.handles.lock().unwrap_or_else(PoisonError::into_inner);
-        let keys: Vec<_> = specs.iter().map(|&spec| (spec.clone(), arch)).collect();
+        let keys: Vec<_> = specs.iter().map(|&spec| (spec.clone(), arch, sources.digest())).collect();
         let mut missing = Vec::new();
         for key in &keys {
             if !handles.contains_key(key) && !missing.contains(&key) {
@@ -161,10 +165,10 @@ mod tests {
             Ok(spec.name.clone())
         };
         let [a, b, bad] = ["a", "b", "bad"].map(|name| KernelSpec::new("x.cu", name));
-        assert_eq!(table.find_or_load(&[&bad, &a], 80, load).unwrap_err().to_string(), "broken");
-        let kernels = table.find_or_load(&[&b, &a, &b], 80, load).unwrap();
+        assert_eq!(table.find_or_load(&[&bad, &a], 80, &Sources::default(), load).unwrap_err().to_string(), "broken");
+        let kernels = table.find_or_load(&[&b, &a, &b], 80, &Sources::default(), load).unwrap();
         assert_eq!(kernels.iter().map(|&k| table.get(k).unwrap().to_string()).collect::<Vec<_>>(), ["b", "a", "b"]);
         assert_eq!(loads.load(Ordering::Relaxed), 3);
-        assert_ne!(table.find_or_load(&[&a], 90, load).unwrap()[0], kernels[1]);
+        assert_ne!(table.find_or_load(&[&a], 90, &Sources::default(), load).unwrap()[0], kernels[1]);
     }
 }

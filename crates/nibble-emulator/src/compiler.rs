@@ -7,8 +7,8 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use libloading::Library;
+use nibble_device::Sources;
 use nibble_device::cache::{Recipe, Variant};
-use nibble_device::sources;
 use nibble_device::table::Signature;
 
 use crate::abi::Entry;
@@ -61,10 +61,9 @@ impl Compiler {
         command
     }
 
-    pub fn load(&self, variant: Variant, cache_dir: &Path) -> Result<HostKernel> {
-        let twin_first = |path: &str| sources::get(&format!("host/{path}")).or_else(|| sources::get(path));
+    pub fn load(&self, variant: Variant, sources: &Sources, cache_dir: &Path) -> Result<HostKernel> {
         let recipe = Recipe {
-            files: sources::with_includes(&variant.source, twin_first)?,
+            files: sources.with_includes(&variant.source, "host/")?,
             flags: FLAGS.split_whitespace().map(Into::into).chain(variant.macro_flags()).collect(),
             compiler: &self.version,
             variant,

@@ -1,6 +1,5 @@
 //! The emulator as a [`Device`]. Every call does its work before it returns.
 
-use std::path::Path;
 use std::sync::atomic::AtomicI64;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -9,7 +8,9 @@ use std::{env, ptr, slice};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use nibble_device::cache::Variant;
 use nibble_device::table::{KernelTable, check_patch, cores};
-use nibble_device::{Address, Device, DeviceInfo, Kernel, KernelSpec, Launch, MappedMemory, Recording, TensorMap};
+use nibble_device::{
+    Address, Device, DeviceInfo, Kernel, KernelOrigin, KernelSpec, Launch, MappedMemory, Recording, TensorMap,
+};
 
 use crate::compiler::{Compiler, HostKernel};
 use crate::grid::{self, Worker};
@@ -137,10 +138,12 @@ impl Device for Emulator {
         self.0.access("a clearing", &[to], bytes, || unsafe { ptr::write_bytes(to as *mut u8, 0, bytes) })
     }
 
-    fn compile(&self, specs: &[&KernelSpec], arch: u32, cache_dir: &Path) -> Result<Vec<Kernel>> {
+    fn compile(&self, specs: &[&KernelSpec], arch: u32, origin: &KernelOrigin) -> Result<Vec<Kernel>> {
         ensure!(arch <= self.0.info.arch, "the emulator cannot run kernels written for sm_{arch}");
-        let folder = cache_dir.join("emulator");
-        self.0.kernels.find_or_load(specs, arch, |spec| self.0.compiler.load(Variant::new(spec, arch), &folder))
+        let folder = origin.cache_dir.join("emulator");
+        self.0.kernels.find_or_load(specs, arch, &origin.sources, |spec| {
+            self.0.compiler.load(Variant::new(spec, arch), &origin.sources, &folder)
+        })
     }
 
     fn encode_tensor_map(&self, _: Address, _: &TensorMap) -> Result<[u8; 128]> {

@@ -5,7 +5,7 @@ mod common;
 use std::sync::Arc;
 
 use anyhow::Result;
-use nibble_device::{Device, KernelSpec, Launch};
+use nibble_device::{Device, KernelOrigin, KernelSpec, Launch};
 
 const POISON: u32 = u32::MAX;
 
@@ -125,7 +125,10 @@ fn the_host_is_checked_too() {
 #[test]
 fn a_compiler_error_names_the_variant_and_the_place() {
     let spec = KernelSpec::new("selftest/mistakes.cu", "culprit").with("CASE", "absent");
-    let message = device().compile(&[&spec], 90, tempfile::tempdir().unwrap().path()).unwrap_err().to_string();
+    let message = device()
+        .compile(&[&spec], 90, &KernelOrigin::embedded(tempfile::tempdir().unwrap().path()))
+        .unwrap_err()
+        .to_string();
     assert!(message.contains("CASE=absent") && message.contains("selftest/mistakes.cu:"), "{message}");
 }
 
@@ -133,6 +136,6 @@ fn a_compiler_error_names_the_variant_and_the_place() {
 fn kernels_run_without_a_writable_cache() {
     let (device, file) = (device(), tempfile::NamedTempFile::new().unwrap());
     let spec = KernelSpec::new("selftest/mistakes.cu", "uncached").with("CASE", "write_global");
-    let kernel = device.compile(&[&spec], 80, file.path()).unwrap()[0];
+    let kernel = device.compile(&[&spec], 80, &KernelOrigin::embedded(file.path())).unwrap()[0];
     assert_eq!(run(&Launch { kernel, ..mistake("write_global") }, 1).unwrap(), [0, 1, 0, 0]);
 }

@@ -1,10 +1,9 @@
 //! The kernels that a session has compiled.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
-use nibble_device::{Device, Kernel, KernelSpec};
+use nibble_device::{Device, Kernel, KernelOrigin, KernelSpec};
 use nibble_ops::Call;
 use rustc_hash::FxHashMap;
 
@@ -18,7 +17,7 @@ pub(crate) struct NameId(pub usize);
 pub(crate) struct Kernels {
     device: Arc<dyn Device>,
     arch: u32,
-    cache_dir: PathBuf,
+    origin: KernelOrigin,
     compiled: FxHashMap<KernelSpec, (Kernel, NameId)>,
     pub names: Vec<Arc<str>>,
     pub products: Products,
@@ -26,13 +25,13 @@ pub(crate) struct Kernels {
 
 impl Kernels {
     pub fn new(device: Arc<dyn Device>, options: &Options) -> Self {
-        let (arch, cache_dir, products) = (options.arch, options.cache_dir.clone(), Products::new(options.tuning));
-        Self { device, arch, cache_dir, compiled: FxHashMap::default(), names: Vec::new(), products }
+        let (arch, origin, products) = (options.arch, options.kernel_origin(), Products::new(options.tuning));
+        Self { device, arch, origin, compiled: FxHashMap::default(), names: Vec::new(), products }
     }
 
     /// Compiles the new kernels, all in parallel, and chooses algorithms for the new library calls.
     pub fn require<'a>(&mut self, calls: impl Iterator<Item = &'a Call> + Clone) -> Result<()> {
-        self.products.require(calls.clone(), &*self.device, &self.cache_dir)?;
+        self.products.require(calls.clone(), &*self.device, &self.origin.cache_dir)?;
         let mut missing = Vec::new();
         for Call { kernel: spec, matmul, .. } in calls {
             if matmul.is_some() {
@@ -44,7 +43,7 @@ impl Kernels {
         if missing.is_empty() {
             return Ok(());
         }
-        let kernels = self.device.compile(&missing, self.arch, &self.cache_dir)?;
+        let kernels = self.device.compile(&missing, self.arch, &self.origin)?;
         for (spec, kernel) in missing.into_iter().zip(kernels) {
             let name = self.name(spec);
             self.compiled.insert(spec.clone(), (kernel, name));

@@ -1,10 +1,9 @@
 //! A graph after loading: its operators are parsed, its weights are on the device, and it borrows nothing.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use nibble_device::Device;
+use nibble_device::{Device, KernelOrigin};
 use nibble_graph::{DataType, Graph, Node, ValueId};
 use nibble_ops::{Buffer, Op, Planner, Target, Tensor, WeightStore};
 
@@ -48,14 +47,14 @@ pub(crate) struct ModelInput {
 }
 
 impl Model {
-    pub fn load(mut graph: Graph<'_>, device: &Arc<dyn Device>, target: &Target, cache_dir: &Path) -> Result<Self> {
+    pub fn load(mut graph: Graph<'_>, device: &Arc<dyn Device>, target: &Target, origin: KernelOrigin) -> Result<Self> {
         nibble_ops::prepare(&mut graph, target)?;
         let mut ops = parse_all(&graph)?;
         let trace = known::trace(&graph, &ops);
         if let Some(unknowable) = trace.unknowable.first() {
             return Err(unknowable.error(&graph));
         }
-        let mut weights = WeightStore::new(device.clone(), target.clone(), cache_dir.into());
+        let mut weights = WeightStore::new(device.clone(), target.clone(), origin);
         for (node, op) in graph.nodes.iter().zip(&mut ops) {
             op.load(&graph, &mut weights).with_context(|| label(&graph, node))?;
         }

@@ -3,12 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use nibble_device::DeviceInfo;
 use nibble_device::tuner::Tuning;
+use nibble_device::{DeviceInfo, KernelOrigin, Sources};
 use nibble_ops::{GemmMode, Target};
 use serde::{Serialize, Serializer};
 
-const NAMES: [&str; 12] = [
+const NAMES: [&str; 13] = [
     "graphs",
     "prefetch",
     "fusion",
@@ -17,6 +17,7 @@ const NAMES: [&str; 12] = [
     "tuning",
     "arch",
     "cache_dir",
+    "kernel_dir",
     "stats_file",
     "profile",
     "graph_cache",
@@ -51,6 +52,9 @@ pub struct Options {
     pub portable: bool,
     #[serde(serialize_with = "serialize_path")]
     pub cache_dir: PathBuf,
+    pub kernel_dir: Option<PathBuf>,
+    #[serde(rename = "edited_kernels", serialize_with = "serialize_edited")]
+    pub sources: Sources,
     pub stats_file: Option<PathBuf>,
     pub profile: Option<PathBuf>,
     pub graph_cache: usize,
@@ -74,6 +78,8 @@ impl Options {
             arch,
             portable: false,
             cache_dir: default_cache_dir(),
+            kernel_dir: None,
+            sources: Sources::default(),
             stats_file: None,
             profile: None,
             graph_cache: 16,
@@ -122,6 +128,10 @@ impl Options {
         }
     }
 
+    pub fn kernel_origin(&self) -> KernelOrigin {
+        KernelOrigin { sources: self.sources.clone(), cache_dir: self.cache_dir.clone() }
+    }
+
     fn set(&mut self, name: &str, value: &str, device_arch: u32) -> Result<()> {
         match name {
             "graphs" => self.graphs = switch(value)?,
@@ -150,6 +160,12 @@ impl Options {
             "cache_dir" => {
                 ensure!(!value.is_empty() && !Path::new(value).is_file(), "it must name a folder");
                 self.cache_dir = std::path::absolute(value)?;
+            }
+            "kernel_dir" if value.is_empty() => (self.kernel_dir, self.sources) = (None, Sources::default()),
+            "kernel_dir" => {
+                let path = std::path::absolute(value)?;
+                ensure!(path.to_str().is_some(), "the full path, {}, must be UTF-8", path.display());
+                (self.sources, self.kernel_dir) = (Sources::read(&path)?, Some(path));
             }
             "stats_file" => self.stats_file = output_file(value)?,
             "profile" => self.profile = output_file(value)?,
@@ -203,6 +219,10 @@ fn output_file(value: &str) -> Result<Option<PathBuf>> {
 
 fn serialize_arch<S: Serializer>(arch: &u32, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.serialize_str(&arch_name(*arch))
+}
+
+fn serialize_edited<S: Serializer>(sources: &Sources, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_seq(sources.edited())
 }
 
 fn serialize_gemm<S: Serializer>(gemm: &GemmMode, serializer: S) -> Result<S::Ok, S::Error> {

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-use nibble_device::{Device, KernelSpec, Launch};
+use nibble_device::{Device, KernelOrigin, KernelSpec, Launch};
 
 use crate::memory::Memory;
 
@@ -20,7 +20,7 @@ pub fn read_speed(device: &Arc<dyn Device>, bytes: usize, cache_dir: &Path) -> R
     let blocks = memory.bytes / BLOCK_BYTES;
     let spec = KernelSpec::new("measure/read.cu", "read_memory");
     let launch = Launch {
-        kernel: device.compile(&[&spec], device.info().arch, cache_dir)?[0],
+        kernel: device.compile(&[&spec], device.info().arch, &KernelOrigin::embedded(cache_dir))?[0],
         grid: [blocks.try_into()?, 1, 1],
         threads: THREADS as u32,
         shared_bytes: 0,

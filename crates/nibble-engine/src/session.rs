@@ -105,7 +105,7 @@ impl Session {
     /// Loads one group of claimed nodes. The graph's constants are not needed afterwards.
     pub fn load(&self, graph: Graph<'_>) -> Result<ProgramId> {
         let State { programs, shared, .. } = &mut *lock(&self.state);
-        let model = Model::load(graph, &shared.device, &self.target, &self.options.cache_dir)?;
+        let model = Model::load(graph, &shared.device, &self.target, self.options.kernel_origin())?;
         lock(&self.counts).weight_bytes += model.weights.bytes();
         programs.push(Program::new(programs.len(), model, &self.options));
         Ok(ProgramId(programs.len() - 1))

@@ -1,11 +1,10 @@
 //! Compiles the kernels of a decode step while the weights still load.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use anyhow::{Result, anyhow};
-use nibble_device::{Device, KernelSpec};
+use nibble_device::{Device, KernelOrigin, KernelSpec};
 
 /// Collects kernels until one comes again, which means that the first layer is through, and then compiles them together.
 #[derive(Default)]
@@ -15,15 +14,15 @@ pub(crate) struct CompileAhead {
 }
 
 impl CompileAhead {
-    pub fn expect(&mut self, spec: KernelSpec, device: &Arc<dyn Device>, arch: u32, cache_dir: &Path) {
+    pub fn expect(&mut self, spec: KernelSpec, device: &Arc<dyn Device>, arch: u32, origin: &KernelOrigin) {
         if self.worker.is_some() {
             return;
         }
         if !self.specs.contains(&spec) {
             return self.specs.push(spec);
         }
-        let (specs, device, cache_dir) = (std::mem::take(&mut self.specs), device.clone(), cache_dir.to_owned());
-        let compile = move || device.compile(&specs.iter().collect::<Vec<_>>(), arch, &cache_dir).map(drop);
+        let (specs, device, origin) = (std::mem::take(&mut self.specs), device.clone(), origin.clone());
+        let compile = move || device.compile(&specs.iter().collect::<Vec<_>>(), arch, &origin).map(drop);
         self.worker = Some(thread::spawn(compile));
     }
 

@@ -1,11 +1,10 @@
 //! The weight store: owns every constant on the device, and holds equal contents once.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
-use nibble_device::{Address, Device, Kernel, KernelSpec, Launch};
+use nibble_device::{Address, Device, Kernel, KernelOrigin, KernelSpec, Launch};
 use nibble_graph::{Constant, DataType, Graph, Linear, ValueId};
 
 use crate::ahead::CompileAhead;
@@ -21,7 +20,7 @@ pub(crate) type Sequence = Arc<OnceLock<Vec<Packed>>>;
 pub struct WeightStore {
     device: Arc<dyn Device>,
     target: Target,
-    cache_dir: PathBuf,
+    origin: KernelOrigin,
     allocations: Vec<Address>,
     bytes: usize,
     plain: Vec<(ValueId, Address)>,
@@ -36,11 +35,11 @@ pub struct WeightStore {
 }
 
 impl WeightStore {
-    pub fn new(device: Arc<dyn Device>, target: Target, cache_dir: PathBuf) -> Self {
+    pub fn new(device: Arc<dyn Device>, target: Target, origin: KernelOrigin) -> Self {
         Self {
             device,
             target,
-            cache_dir,
+            origin,
             allocations: Vec::new(),
             bytes: 0,
             plain: Vec::new(),
@@ -109,7 +108,7 @@ impl WeightStore {
 
     /// Notes a kernel that a decode step will need.
     pub(crate) fn expect(&mut self, spec: KernelSpec) {
-        self.ahead.expect(spec, &self.device, self.target.arch, &self.cache_dir);
+        self.ahead.expect(spec, &self.device, self.target.arch, &self.origin);
     }
 
     pub(crate) fn upload(&mut self, bytes: &[u8]) -> Result<Address> {
@@ -146,7 +145,7 @@ impl WeightStore {
 
     pub(crate) fn launch(&mut self, spec: &KernelSpec, blocks: usize, threads: u32, params: &[u8]) -> Result<()> {
         if !self.repacking.contains_key(spec) {
-            self.repacking.insert(spec.clone(), self.device.compile(&[spec], self.target.arch, &self.cache_dir)?[0]);
+            self.repacking.insert(spec.clone(), self.device.compile(&[spec], self.target.arch, &self.origin)?[0]);
         }
         let kernel = self.repacking[spec];
         let grid = [blocks.try_into()?, 1, 1];

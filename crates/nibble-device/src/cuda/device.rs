@@ -1,6 +1,5 @@
 //! A GPU as a [`Device`].
 
-use std::path::Path;
 use std::sync::Mutex;
 use std::sync::atomic::AtomicI64;
 use std::time::Duration;
@@ -19,7 +18,9 @@ use super::{Nvrtc, lock};
 use crate::blas::Blas;
 use crate::cache::Variant;
 use crate::pool::Pool;
-use crate::{Address, Device, DeviceInfo, Kernel, KernelSpec, Launch, MappedMemory, Recording, TensorMap};
+use crate::{
+    Address, Device, DeviceInfo, Kernel, KernelOrigin, KernelSpec, Launch, MappedMemory, Recording, TensorMap,
+};
 
 pub struct CudaDevice {
     pub(super) gpu: &'static Gpu,
@@ -106,12 +107,12 @@ impl Device for CudaDevice {
         self.transfer(bytes, |queue| unsafe { call!(cuMemsetD8Async(to, 0, bytes, queue)) })
     }
 
-    fn compile(&self, specs: &[&KernelSpec], arch: u32, cache_dir: &Path) -> Result<Vec<Kernel>> {
+    fn compile(&self, specs: &[&KernelSpec], arch: u32, origin: &KernelOrigin) -> Result<Vec<Kernel>> {
         let own = self.gpu.info.arch;
         ensure!(arch <= own, "an sm_{own} GPU cannot run kernels written for sm_{arch}");
-        let folder = cache_dir.join(Nvrtc::target(own));
-        self.gpu.kernels.find_or_load(specs, arch, |spec| {
-            let cubin = self.nvrtc.fetch(Variant::new(spec, arch), own, &folder)?;
+        let folder = origin.cache_dir.join(Nvrtc::target(own));
+        self.gpu.kernels.find_or_load(specs, arch, &origin.sources, |spec| {
+            let cubin = self.nvrtc.fetch(Variant::new(spec, arch), own, &origin.sources, &folder)?;
             self.gpu.load(&spec.name, &cubin).with_context(|| format!("kernel {} cannot be loaded", spec.name))
         })
     }

@@ -10,8 +10,8 @@ use libloading::Library;
 
 use super::driver::Version;
 use super::search::NVRTC;
+use crate::Sources;
 use crate::cache::{Recipe, Variant};
-use crate::sources;
 
 type Program = *mut c_void;
 type Text = *const c_char;
@@ -125,25 +125,20 @@ impl Nvrtc {
 
     /// Compiles a variant for a GPU, without the cache.
     pub fn compile(&self, variant: Variant, sm: u32) -> Result<Compiled> {
-        self.build(&self.recipe(variant, sm)?)
+        self.build(&self.recipe(variant, sm, &Sources::default())?)
     }
 
     /// The CUBIN of a variant, by way of the cache in `folder`.
-    pub(super) fn fetch(&self, variant: Variant, sm: u32, folder: &Path) -> Result<Vec<u8>> {
-        let recipe = self.recipe(variant, sm)?;
+    pub(super) fn fetch(&self, variant: Variant, sm: u32, sources: &Sources, folder: &Path) -> Result<Vec<u8>> {
+        let recipe = self.recipe(variant, sm, sources)?;
         Ok(recipe.fetch(folder, "cubin", || Ok(self.build(&recipe)?.cubin))?.bytes)
     }
 
-    fn recipe(&self, variant: Variant, sm: u32) -> Result<Recipe<'_>> {
+    fn recipe<'a>(&'a self, variant: Variant, sm: u32, sources: &'a Sources) -> Result<Recipe<'a>> {
         let mut flags = vec![format!("--gpu-architecture={}", Self::target(sm))];
         flags.extend(["--std=c++17", "--fmad=false", "-default-device", "--ptxas-options=-v"].map(String::from));
         flags.extend(variant.macro_flags());
-        Ok(Recipe {
-            files: sources::with_includes(&variant.source, sources::get)?,
-            variant,
-            flags,
-            compiler: &self.identity,
-        })
+        Ok(Recipe { files: sources.with_includes(&variant.source, "")?, variant, flags, compiler: &self.identity })
     }
 
     fn build(&self, recipe: &Recipe) -> Result<Compiled> {

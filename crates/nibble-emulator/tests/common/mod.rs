@@ -3,12 +3,12 @@
 use std::path::Path;
 
 use anyhow::Result;
-use nibble_device::{Address, Device, KernelSpec, Launch};
+use nibble_device::{Address, Device, KernelOrigin, KernelSpec, Launch};
 
 /// One block of one warp with 1 KiB of shared memory, its parameters still to be set.
 pub fn compile(device: &dyn Device, spec: KernelSpec) -> Launch {
     let cache = Path::new(env!("CARGO_TARGET_TMPDIR")).join("selftest");
-    let kernel = device.compile(&[&spec], device.info().arch, &cache).unwrap()[0];
+    let kernel = device.compile(&[&spec], device.info().arch, &KernelOrigin::embedded(cache)).unwrap()[0];
     Launch { kernel, grid: [1; 3], threads: 32, shared_bytes: 1024, overlap: false, params: Vec::new() }
 }
 

@@ -2,13 +2,14 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use nibble_device::blas::Blas;
-use nibble_device::{Address, Device, DeviceInfo, Kernel, KernelSpec, Launch, MappedMemory, Recording, TensorMap};
+use nibble_device::{
+    Address, Device, DeviceInfo, Kernel, KernelOrigin, KernelSpec, Launch, MappedMemory, Recording, TensorMap,
+};
 
 use crate::library;
 
@@ -64,7 +65,7 @@ impl Device for Spy<Arc<dyn Device>> {
         download(to: &mut [u8], from: Address) -> Result<()>;
         copy(to: Address, from: Address, bytes: usize) -> Result<()>;
         zero(to: Address, bytes: usize) -> Result<()>;
-        compile(specs: &[&KernelSpec], arch: u32, cache_dir: &Path) -> Result<Vec<Kernel>>;
+        compile(specs: &[&KernelSpec], arch: u32, origin: &KernelOrigin) -> Result<Vec<Kernel>>;
         encode_tensor_map(base: Address, map: &TensorMap) -> Result<[u8; 128]>;
         launch_timed(launches: &[Launch]) -> Result<Vec<Duration>>;
         synchronize() -> Result<()>;
