@@ -1,21 +1,29 @@
 // Fills a present cache that does not share the past's memory: the past's rows, then zeros.
-// blockIdx.x is one head of one sequence. Sizes are in vectors of 16 bytes.
+// Parameter: UNIT, a type that divides a row, in which sizes are counted. blockIdx.x is one head of one sequence.
 #include "common/kernel.cuh"
 
+using Unit = UNIT;
+
 struct Params {
-  const Vector* past;
-  Vector* present;
+  const Unit* past;
+  Unit* present;
   i64 past_size, present_size;  // of one head
 };
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 256, kAtOnce = sizeof(Unit) < 16 ? 16 : 4;
 
 NIBBLE_KERNEL(kThreads, 1) {
   release_next();
   await_previous();
-  const Vector* past = p.past + blockIdx.x * p.past_size;
-  Vector* present = p.present + blockIdx.x * p.present_size;
-#pragma unroll 4
-  for (i64 i = blockIdx.y * kThreads + threadIdx.x; i < p.present_size; i += gridDim.y * kThreads)
-    present[i] = i < p.past_size ? past[i] : Vector{};
+  const Unit* past = p.past + blockIdx.x * p.past_size;
+  Unit* present = p.present + blockIdx.x * p.present_size;
+  const int stride = gridDim.y * kThreads;
+  for (i64 first = blockIdx.y * kThreads + threadIdx.x; first < p.present_size; first += kAtOnce * stride) {
+    Unit held[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) held[i] = first + i * stride < p.past_size ? past[first + i * stride] : Unit{};
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i)
+      if (first + i * stride < p.present_size) present[first + i * stride] = held[i];
+  }
 }

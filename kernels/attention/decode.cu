@@ -1,21 +1,16 @@
 // Split-KV attention for a few tokens, on tensor cores, in the order of softmax.cuh.
 //
-// Parameters: those of softmax.cuh, head.cuh and decode_work.cuh; STAGES; FUSED: there is one token, and the kernel
-// does prepare.cu's work itself. Otherwise `in.q` holds prepared queries and the cache is complete.
+// Parameters: those of softmax.cuh, head.cuh and decode_work.cuh; STAGES. With FUSED the kernel does
+// prepare.cu's work itself. Otherwise `in.q` holds prepared queries and the cache is complete.
 //
 // Keys and channels fill the 16-wide side of the mma and columns the 8-wide side. For the scores each warp takes 16
 // keys of a tile, and for the weighted values 16 channels, so no sum is spread over warps. The last block to finish a
 // chunk of a unit merges them all.
 //
 // Early reads: the spans and the fault; with FUSED, also the positions and the cache rows of earlier steps.
+#include "attention/decode_merge.cuh"
 #include "attention/decode_stream.cuh"
 #include "attention/head.cuh"
-
-// One column's result for one chunk.
-struct Partial {
-  Float4 values[kHead / 4];
-  float maximum, total, padding[2];
-};
 
 struct Params {
   Problem problem;
@@ -23,9 +18,8 @@ struct Params {
   HeadConstants constants;
   Scoring scoring;
   Schedule schedule;
-  T* y;               // [batch, tokens, heads, head size]
-  Partial* partials;  // [unit][chunk][column]
-  u32* arrivals;      // by unit
+  T* y;  // [batch, tokens, heads, head size]
+  Merging merging;
 };
 
 constexpr int kGroups = kColumns / 8, kWarpSteps = (kHeadSteps + kWarps - 1) / kWarps;
@@ -45,25 +39,6 @@ struct Shared {
   u32 is_last, padding[3];
 };
 static_assert(sizeof(Shared) == SHARED_BYTES, "the host and the kernel disagree on shared memory");
-
-DEVICE int columns_of(const Problem& problem, const Cursor& at) {
-  return smaller(kColumns, problem.tokens * problem.group - at.first_column);
-}
-
-// A column's token and query head.
-struct Column {
-  int token, head;
-
-  DEVICE Column(const Problem& problem, const Cursor& at, int index) {
-    const int column = at.first_column + index;
-    token = kFused ? 0 : column / problem.group;
-    head = at.kv_head * problem.group + column - token * problem.group;
-  }
-  DEVICE i64 row(const Problem& problem, const Cursor& at) const { return i64(at.sequence) * problem.tokens + token; }
-  DEVICE T* output(const Params& p, const Cursor& at) const {
-    return p.y + (row(p.problem, at) * p.problem.heads() + head) * kHead;
-  }
-};
 
 // Where a matrix finds the row at place 8 i + `run` of a tile that holds `rows` rows of the cache.
 DEVICE const Vector* row_at(const Shared& shared, const Tile& tile, bool values, int rows, int i, int run) {
@@ -206,7 +181,7 @@ struct State {
       const int group = i / 2, c = i % 2, index = column_at(i, lane);
       if (index >= columns_of(p.problem, at)) continue;
       const Column column(p.problem, at, index);
-      Partial* partial = p.partials + (i64(at.unit) * p.schedule.most_chunks + at.chunk) * kColumns + index;
+      Partial* partial = p.merging.partial(p.schedule, at, at.chunk, index);
       const float normalizer = p.scoring.normalizer(maximum[group][c], totals[group][c], column.head);
       if (at.chunks > 1 && threadIdx.x < 4) partial->maximum = maximum[group][c], partial->total = totals[group][c];
 #pragma unroll
@@ -217,49 +192,12 @@ struct State {
         if (at.chunks > 1) {
           partial->values[channel / 4].at[channel % 4] = sum;
         } else {
-          column.output(p, at)[channel] = from_float<T>(sum * normalizer);
+          p.y[column.offset(p.problem, at) + channel] = from_float<T>(sum * normalizer);
         }
       }
     }
   }
 };
-
-// Counts the chunk in. If it was the unit's last, merges them all and writes the output.
-DEVICE void arrive(const Params& p, const Cursor& at, Shared& shared) {
-  sync_block();
-  if (threadIdx.x == 0) {
-    shared.is_last = take_ticket(p.arrivals + at.unit) == u32(at.chunks - 1);
-    if (shared.is_last) p.arrivals[at.unit] = 0;
-  }
-  sync_block();
-  if (!shared.is_last) return;
-  for (int i = threadIdx.x; i < columns_of(p.problem, at) * (kHead / 2); i += kThreads) {
-    constexpr int kAtOnce = 16;  // chunks in flight
-    const int index = i / (kHead / 2), pair = i % (kHead / 2);
-    const Partial* partials = p.partials + i64(at.unit) * p.schedule.most_chunks * kColumns + index;
-    float maximum = kNoMaximum, total = 0;
-    Float2 sums = {0, 0};
-    for (int first = 0; first < at.chunks; first += kAtOnce) {
-      Float2 states[kAtOnce], values[kAtOnce];
-#pragma unroll
-      for (int c = 0; c < kAtOnce; ++c) {
-        const Partial& partial = partials[smaller(first + c, at.chunks - 1) * kColumns];
-        states[c] = *reinterpret_cast<const Float2*>(&partial.maximum);
-        values[c] = reinterpret_cast<const Float2*>(partial.values)[pair];
-      }
-#pragma unroll
-      for (int c = 0; c < kAtOnce; ++c) {
-        if (first + c >= at.chunks) break;
-        const Merge merge(maximum, states[c].x);
-        total = merge(total, states[c].y);
-        sums = {merge(sums.x, values[c].x), merge(sums.y, values[c].y)};
-      }
-    }
-    const Column column(p.problem, at, index);
-    const float normalizer = p.scoring.normalizer(maximum, total, column.head);
-    reinterpret_cast<u32*>(column.output(p, at))[pair] = pack_pair<T>(sums.x * normalizer, sums.y * normalizer);
-  }
-}
 
 NIBBLE_KERNEL(kThreads, kHead <= 128 ? 2 : 1) {
   release_next();
@@ -294,6 +232,9 @@ NIBBLE_KERNEL(kThreads, kHead <= 128 ? 2 : 1) {
       sync_block();
       stream.request();
     }
-    if (at.chunks > 1) arrive(p, at, shared);
+    if (at.chunks > 1) {
+      p.merging.arrive(p.problem, p.schedule, p.scoring, at, shared.is_last,
+                       [&](i64 offset, u32 pair) { *reinterpret_cast<u32*>(p.y + offset) = pair; });
+    }
   }
 }

@@ -7,7 +7,6 @@
 #include "ptx/bulk.cuh"
 
 constexpr int kWarps = kRuns, kThreads = kWarps * kWarp, kStages = STAGES;
-constexpr bool kFused = FUSED;
 
 // The cache rows from a tile's first on that hold something. With FUSED, this step's is not among them yet.
 DEVICE int cached_rows(const Cursor& at, int tile) { return at.span.length - kFused - tile * kKeys; }

@@ -1,4 +1,5 @@
-// How decode attention is dealt to a fixed grid, whatever the lengths are. Parameter: COLUMNS.
+// How decode attention is dealt to a fixed grid, whatever the lengths are. Parameters: COLUMNS; FUSED: there is
+// one token, which the kernel also appends.
 //
 // A column is one query head of one token. A unit is up to COLUMNS columns that share a KV head, so it reads that head
 // once. Its keys are cut into chunks of tiles, which go to the unit's `splits` seats in turn; blocks take seats in
@@ -8,6 +9,7 @@
 #include "attention/softmax.cuh"
 
 constexpr int kColumns = COLUMNS;
+constexpr bool kFused = FUSED;
 
 struct Schedule {
   int column_groups, splits;
@@ -68,5 +70,25 @@ struct Cursor {
       if (chunk < chunks) return open_chunk(schedule);
     }
     seat = -1;
+  }
+};
+
+DEVICE int columns_of(const Problem& problem, const Cursor& at) {
+  return smaller(kColumns, problem.tokens * problem.group - at.first_column);
+}
+
+// A column's token and query head.
+struct Column {
+  int token, head;
+
+  DEVICE Column(const Problem& problem, const Cursor& at, int index) {
+    const int column = at.first_column + index;
+    token = kFused ? 0 : column / problem.group;
+    head = at.kv_head * problem.group + column - token * problem.group;
+  }
+  DEVICE i64 row(const Problem& problem, const Cursor& at) const { return i64(at.sequence) * problem.tokens + token; }
+  // Of its first channel in the output.
+  DEVICE i64 offset(const Problem& problem, const Cursor& at) const {
+    return (row(problem, at) * problem.heads() + head) * kHead;
   }
 };

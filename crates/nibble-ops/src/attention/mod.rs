@@ -60,17 +60,18 @@ fn attend(planner: &mut Planner<'_>, problem: &Problem, absolute: Place) -> Resu
 
 /// Fills the present caches from the past ones, unless they turn out to share their memory.
 fn copy_past(planner: &mut Planner<'_>, problem: &Problem) -> Result<()> {
-    let (past_rows, vectors) = (problem.past_rows, problem.row_vectors());
+    let (past_rows, (unit, units)) = (problem.past_rows, problem.row_units());
     let heads = blocks(problem.batch * problem.settings.kv_heads, 1)?;
     let grid = [heads, (4 * planner.target.multiprocessors).div_ceil(heads.max(1)), 1];
     for (index, present) in problem.caches.into_iter().enumerate() {
         let past = problem.past.map(|past| past[index]);
-        let mut call = Call::new(KernelSpec::new("attention/copy_past.cu", "attention_copy_past"), grid, 256)
-            .traffic(heads * (past_rows + problem.cache_rows) * vectors * 16)
+        let kernel = KernelSpec::new("attention/copy_past.cu", "attention_copy_past").with("UNIT", unit);
+        let mut call = Call::new(kernel, grid, 256)
+            .traffic(heads * (past_rows + problem.cache_rows) * problem.row_bytes[index])
             .reads_vectors(past)
             .writes_vectors(present)
-            .long(past_rows * vectors)
-            .long(problem.cache_rows * vectors);
+            .long(past_rows * units[index])
+            .long(problem.cache_rows * units[index]);
         // With more rows in the present, every head but the first starts elsewhere.
         let rows_stay = past_rows == problem.cache_rows || heads == 1;
         let pair = past.map(|past| (past, present));

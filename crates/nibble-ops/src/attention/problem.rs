@@ -18,6 +18,8 @@ pub(super) struct Problem {
     pub tokens: usize,
     pub head_size: usize,
     pub cache_rows: usize,
+    /// Of the keys' cache and of the values'.
+    pub row_bytes: [usize; 2],
     /// The total length if [`Settings::uses_total`], and 0 otherwise.
     pub total: usize,
     /// The sequences may be longer than the cache, which keeps their newest tokens.
@@ -82,13 +84,14 @@ impl Problem {
         let borrowed = tokens > 0 && planner.optional(slot::KEY).is_some_and(|key| key.shape.get(1) == Some(&0));
         let past_rows = planner.optional(slot::PAST_KEY).and_then(|past| past.shape.get(2).copied()).unwrap_or(0);
         check_capacity(settings, borrowed, past_rows, cache_rows)?;
-        let past_shape = [batch, kv_heads, past_rows, head_size];
-        let past_key = dense(planner, slot::PAST_KEY, "past_key", &past_shape)?;
-        let past_value = dense(planner, slot::PAST_VALUE, "past_value", &past_shape)?;
+        let (cache_type, widths) = settings.cache_row(head_size)?;
+        let past_shape = |index: usize| [batch, kv_heads, past_rows, widths[index]];
+        let past_key = dense(planner, slot::PAST_KEY, "past_key", &past_shape(0))?;
+        let past_value = dense(planner, slot::PAST_VALUE, "past_value", &past_shape(1))?;
         let past = past_key.zip(past_value).map(<[Place; 2]>::from).filter(|_| past_rows > 0);
         let mut present = |index: usize| match past {
             Some(past) if borrowed && !planner.has_output(1 + index) => Ok(past[index]),
-            _ => planner.output(1 + index, dtype, &[batch, kv_heads, cache_rows, head_size]).address(),
+            _ => planner.output(1 + index, cache_type, &[batch, kv_heads, cache_rows, widths[index]]).address(),
         };
         let caches = [present(0)?, present(1)?];
         let report = (settings.qk_output > 0).then(|| planner.output(3, dtype, &[batch, heads, tokens, total]));
@@ -99,6 +102,7 @@ impl Problem {
             tokens,
             head_size,
             cache_rows,
+            row_bytes: widths.map(|width| cache_type.bytes(width)),
             total,
             evicts: evicts != 0,
             borrowed,
@@ -131,9 +135,11 @@ impl Problem {
         self.settings.smooth_softmax || self.sinks.is_some()
     }
 
-    /// A row of a cache, in vectors of 16 bytes.
-    pub fn row_vectors(&self) -> usize {
-        self.settings.dtype.bytes(self.head_size) / 16
+    /// The kernels' name for the widest type that divides the rows of both caches, and those rows' lengths in it.
+    pub fn row_units(&self) -> (&'static str, [usize; 2]) {
+        let divides = |&(_, size): &(_, usize)| self.row_bytes.iter().all(|bytes| bytes.is_multiple_of(size));
+        let (name, size) = [("Vector", 16), ("u32", 4), ("u16", 2)].into_iter().find(divides).unwrap_or(("u8", 1));
+        (name, self.row_bytes.map(|bytes| bytes / size))
     }
 
     /// Keys in a tile. It follows the head size alone, since it shapes the order of summation.
@@ -200,7 +206,8 @@ impl Problem {
     /// The bytes of the queries and the outputs, and of the cache if it is full.
     pub fn traffic(&self) -> usize {
         let rows = self.settings.window.map_or(self.cache_rows, |window| self.cache_rows.min(window + self.tokens));
-        32 * self.batch * self.row_vectors() * (self.tokens * self.settings.heads + rows * self.settings.kv_heads)
+        let queries = self.settings.dtype.bytes(self.tokens * self.settings.heads * self.head_size);
+        self.batch * (2 * queries + rows * self.settings.kv_heads * (self.row_bytes[0] + self.row_bytes[1]))
     }
 }
 

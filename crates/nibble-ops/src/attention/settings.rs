@@ -1,6 +1,7 @@
 //! GroupQueryAttention's input slots and attributes, and which of them are served.
 
 use anyhow::{Context, Result, ensure};
+use nibble_graph::packed::{self, CacheFormat};
 use nibble_graph::schema::FLOATS;
 use nibble_graph::{Attributes, DataType, Graph, Node};
 
@@ -49,6 +50,8 @@ pub(super) struct Settings {
     pub interleaved: bool,
     pub smooth_softmax: bool,
     pub norm_epsilon: f32,
+    /// The formats of a PackedAttention's keys and values.
+    pub packed: Option<[CacheFormat; 2]>,
 }
 
 impl Settings {
@@ -65,6 +68,7 @@ impl Settings {
             ensure!(value.is_finite(), "{name} is {value}, but must be finite");
             Ok((value != 0.0).then_some(value))
         };
+        let packed = (node.op_type == packed::OP_TYPE).then(|| packed::read_formats(&attributes)).transpose()?;
         let qk_output = attributes.int("qk_output", 0)?;
         ensure!((0..=2).contains(&qk_output), "qk_output is {qk_output}, but must be 0, 1 or 2");
         ensure!((qk_output > 0) == node.output(3).is_some(), "qk_output and output_qk must be given together");
@@ -83,6 +87,7 @@ impl Settings {
             interleaved: attributes.switch("rotary_interleaved", false)?,
             smooth_softmax: attributes.int("smooth_softmax", -1)? == 1,
             norm_epsilon: attributes.float("qk_norm_epsilon", 1e-6)?,
+            packed,
         };
         ensure!(settings.softcap.is_none_or(|cap| cap > 0.0), "softcap must not be negative");
         ensure!(settings.causal || settings.window.is_none(), "causal=0 needs local_window_size=-1");
@@ -99,6 +104,14 @@ impl Settings {
         attributes.finish()?;
         settings.check_inputs(graph, node)?;
         Ok(settings)
+    }
+
+    /// The caches' type, and the last axis of the keys' and of the values'.
+    pub fn cache_row(&self, head_size: usize) -> Result<(DataType, [usize; 2])> {
+        Ok(match self.packed {
+            Some([keys, values]) => (DataType::U8, [keys.row_bytes(head_size)?, values.row_bytes(head_size)?]),
+            None => (self.dtype, [head_size; 2]),
+        })
     }
 
     pub fn group(&self) -> usize {

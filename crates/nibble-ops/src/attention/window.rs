@@ -17,7 +17,7 @@ const THREADS: usize = 512;
 type Cache = ([Place; 2], usize);
 
 pub(super) fn plan(planner: &mut Planner<'_>, problem: &Problem, past: [Place; 2]) -> Result<()> {
-    let Problem { settings, batch, tokens, head_size, cache_rows: capacity, .. } = *problem;
+    let Problem { settings, batch, tokens, row_bytes, cache_rows: capacity, .. } = *problem;
     let invariant = planner.target.batch_invariant;
     // Tiles and chunks lie at fixed rows, so the same bits need them at fixed positions.
     let alignment = if invariant { (CHUNK_TILES * problem.tile_keys()).max(general::TILE_KEYS) } else { 1 };
@@ -28,31 +28,35 @@ pub(super) fn plan(planner: &mut Planner<'_>, problem: &Problem, past: [Place; 2
         *relative.positions_mut() = positions;
     }
 
-    let (heads, vectors, spans) = (blocks(batch * settings.kv_heads, 1)?, problem.row_vectors(), relative.spans);
+    let (heads, (unit, units), spans) = (blocks(batch * settings.kv_heads, 1)?, problem.row_units(), relative.spans);
     let copying_blocks = planner.target.multiprocessors.div_ceil(heads);
     let call = |kind: &str, blocks_a_head, (from, from_rows): Cache, (to, to_rows): Cache| {
         let name = format!("attention_window_{}", kind.to_lowercase());
         let call = Call::new(
-            KernelSpec::new("attention/window.cu", name).with("MOVE", kind),
+            KernelSpec::new("attention/window.cu", name).with("UNIT", unit).with("MOVE", kind),
             [heads, blocks_a_head, 2],
             THREADS,
         );
         let call = to.into_iter().fold(from.into_iter().fold(call, Call::reads_vectors), Call::writes_vectors);
         let call = call.reads(problem.spans).reads(Place::from(Buffer::Fault)).writes(spans).writes(positions);
         let window = settings.window.unwrap_or(capacity);
-        let sizes = [settings.kv_heads, tokens, vectors, from_rows, to_rows, capacity, window, alignment];
-        sizes.into_iter().fold(call, Call::int).traffic(4 * heads * capacity * vectors * 16)
+        let sizes = [settings.kv_heads, tokens, from_rows, to_rows, capacity, window, alignment];
+        units
+            .into_iter()
+            .chain(sizes)
+            .fold(call, Call::int)
+            .traffic(2 * heads * capacity * (row_bytes[0] + row_bytes[1]))
     };
 
     let present = (problem.caches, capacity);
     if tokens == 1 && !invariant {
         copy_past(planner, problem)?;
-        planner.launch(call("Shift", vectors.div_ceil(2), present, present));
+        planner.launch(call("Shift", units[0].max(units[1]).div_ceil(2), present, present));
         return attend(planner, &relative, problem.spans);
     }
     relative.cache_rows = alignment - 1 + capacity + tokens;
-    for cache in &mut relative.caches {
-        *cache = planner.scratch(settings.dtype, &[heads, relative.cache_rows, head_size]).address()?;
+    for (cache, bytes) in relative.caches.iter_mut().zip(row_bytes) {
+        *cache = planner.scratch(DataType::U8, &[heads, relative.cache_rows, bytes]).address()?;
     }
     let staged = (relative.caches, relative.cache_rows);
     planner.launch(call("Stage", copying_blocks, (past, capacity), staged));

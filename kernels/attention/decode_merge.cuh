@@ -1,0 +1,59 @@
+// How the blocks that share a unit's keys combine their results: the last to finish merges all chunks, in their order.
+#pragma once
+
+#include "attention/decode_work.cuh"
+
+// One column's result for one chunk.
+struct Partial {
+  Float4 values[kHead / 4];
+  float maximum, total, padding[2];
+};
+
+struct Merging {
+  Partial* partials;  // [unit][chunk][column]
+  u32* arrivals;      // by unit
+
+  DEVICE Partial* partial(const Schedule& schedule, const Cursor& at, int chunk, int column) const {
+    return partials + (i64(at.unit) * schedule.most_chunks + chunk) * kColumns + column;
+  }
+
+  // Counts the block's chunk in. If it was the unit's last, calls `store` with the offset and the bits of every pair of
+  // output channels. `is_last` is in shared memory.
+  template <class Store>
+  DEVICE void arrive(const Problem& problem, const Schedule& schedule, const Scoring& scoring, const Cursor& at,
+                     u32& is_last, Store store) const {
+    sync_block();
+    if (threadIdx.x == 0) {
+      is_last = take_ticket(arrivals + at.unit) == u32(at.chunks - 1);
+      if (is_last) arrivals[at.unit] = 0;
+    }
+    sync_block();
+    if (!is_last) return;
+    for (int i = threadIdx.x; i < columns_of(problem, at) * (kHead / 2); i += blockDim.x) {
+      constexpr int kAtOnce = 16;  // chunks in flight
+      const int index = i / (kHead / 2), pair = i % (kHead / 2);
+      const Partial* chunks = partial(schedule, at, 0, index);
+      float maximum = kNoMaximum, total = 0;
+      Float2 sums = {0, 0};
+      for (int first = 0; first < at.chunks; first += kAtOnce) {
+        Float2 states[kAtOnce], values[kAtOnce];
+#pragma unroll
+        for (int c = 0; c < kAtOnce; ++c) {
+          const Partial& chunk = chunks[smaller(first + c, at.chunks - 1) * kColumns];
+          states[c] = *reinterpret_cast<const Float2*>(&chunk.maximum);
+          values[c] = reinterpret_cast<const Float2*>(chunk.values)[pair];
+        }
+#pragma unroll
+        for (int c = 0; c < kAtOnce; ++c) {
+          if (first + c >= at.chunks) break;
+          const Merge merge(maximum, states[c].x);
+          total = merge(total, states[c].y);
+          sums = {merge(sums.x, values[c].x), merge(sums.y, values[c].y)};
+        }
+      }
+      const Column column(problem, at, index);
+      const float normalizer = scoring.normalizer(maximum, total, column.head);
+      store(column.offset(problem, at) + 2 * pair, pack_pair<T>(sums.x * normalizer, sums.y * normalizer));
+    }
+  }
+};
