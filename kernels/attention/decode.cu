@@ -233,8 +233,9 @@ NIBBLE_KERNEL(kThreads, kHead <= 128 ? 2 : 1) {
       stream.request();
     }
     if (at.chunks > 1) {
-      p.merging.arrive(p.problem, p.schedule, p.scoring, at, shared.is_last,
-                       [&](i64 offset, u32 pair) { *reinterpret_cast<u32*>(p.y + offset) = pair; });
+      p.merging.arrive(p.problem, p.schedule, p.scoring, at, shared.is_last, [&](i64 offset, float low, float high) {
+        *reinterpret_cast<u32*>(p.y + offset) = pack_pair<T>(low, high);
+      });
     }
   }
 }

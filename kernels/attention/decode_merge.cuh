@@ -17,8 +17,8 @@ struct Merging {
     return partials + (i64(at.unit) * schedule.most_chunks + chunk) * kColumns + column;
   }
 
-  // Counts the block's chunk in. If it was the unit's last, calls `store` with the offset and the bits of every pair of
-  // output channels. `is_last` is in shared memory.
+  // Counts the block's chunk in. If it was the unit's last, calls `store` with the offset and the values of every pair
+  // of output channels. `is_last` is in shared memory.
   template <class Store>
   DEVICE void arrive(const Problem& problem, const Schedule& schedule, const Scoring& scoring, const Cursor& at,
                      u32& is_last, Store store) const {
@@ -53,7 +53,7 @@ struct Merging {
       }
       const Column column(problem, at, index);
       const float normalizer = scoring.normalizer(maximum, total, column.head);
-      store(column.offset(problem, at) + 2 * pair, pack_pair<T>(sums.x * normalizer, sums.y * normalizer));
+      store(column.offset(problem, at) + 2 * pair, sums.x * normalizer, sums.y * normalizer);
     }
   }
 };

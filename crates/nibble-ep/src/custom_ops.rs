@@ -13,12 +13,18 @@ use ort_sys::{
     OrtKernelContext, OrtKernelInfo, OrtMemType, OrtOpAttrType, OrtShapeInferContext, OrtStatusPtr,
 };
 
+use ort_sys::ONNXTensorElementDataType::{
+    ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16 as BF16, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT as F32,
+    ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16 as F16, ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32 as I32,
+    ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64 as I64, ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8 as U8,
+};
+
 use crate::NAME;
 use crate::abi::VERSION;
 use crate::api::{c_string, guard, ort, runtime, text};
 
-const BF16: ONNXTensorElementDataType = ONNXTensorElementDataType::ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16;
 const REQUIRED: OrtCustomOpInputOutputCharacteristic = OrtCustomOpInputOutputCharacteristic::INPUT_OUTPUT_REQUIRED;
+const OPTIONAL: OrtCustomOpInputOutputCharacteristic = OrtCustomOpInputOutputCharacteristic::INPUT_OUTPUT_OPTIONAL;
 
 /// A callback that gives the same answer for every operator, and for every input or output if it takes an index.
 macro_rules! constant {
@@ -30,7 +36,7 @@ macro_rules! constant {
     }};
 }
 
-static TREE_GEMM: OrtCustomOp = OrtCustomOp {
+const TREE_GEMM: OrtCustomOp = OrtCustomOp {
     version: VERSION,
     GetName: constant!(=> *const c_char = c"TreeGemm".as_ptr()),
     GetExecutionProviderType: constant!(=> *const c_char = NAME.as_ptr()),
@@ -59,18 +65,61 @@ static TREE_GEMM: OrtCustomOp = OrtCustomOp {
     ReleaseAliasMap: None,
 };
 
+/// PackedAttention for the query type that `FLOAT` picks. ONNX Runtime infers the outputs' types from the overload that
+/// matches. There is no shape inference, since ONNX Runtime's adapter for it cannot take omitted inputs.
+const fn packed_attention<const FLOAT: usize>() -> OrtCustomOp {
+    // fp32 is listed so that it gets Nibble's refusal, with its reason.
+    const FLOATS: [ONNXTensorElementDataType; 3] = [F16, BF16, F32];
+    extern "system" fn input<const FLOAT: usize>(_: *const OrtCustomOp, slot: usize) -> ONNXTensorElementDataType {
+        match slot {
+            3 | 4 => U8,
+            5 | 6 => I32,
+            9 => I64,
+            12 | 13 | 16 | 17 => F32,
+            _ => FLOATS[FLOAT],
+        }
+    }
+    extern "system" fn output<const FLOAT: usize>(_: *const OrtCustomOp, slot: usize) -> ONNXTensorElementDataType {
+        if matches!(slot, 1 | 2) { U8 } else { FLOATS[FLOAT] }
+    }
+    extern "system" fn need(_: *const OrtCustomOp, slot: usize) -> OrtCustomOpInputOutputCharacteristic {
+        if slot == 0 { REQUIRED } else { OPTIONAL }
+    }
+    OrtCustomOp {
+        GetName: constant!(=> *const c_char = c"PackedAttention".as_ptr()),
+        GetInputTypeCount: constant!(=> usize = 18),
+        GetInputType: Some(input::<FLOAT>),
+        GetInputCharacteristic: Some(need),
+        GetOutputTypeCount: constant!(=> usize = 4),
+        GetOutputType: Some(output::<FLOAT>),
+        GetOutputCharacteristic: Some(need),
+        InferOutputShapeFn: None,
+        ..TREE_GEMM
+    }
+}
+
+static OPERATORS: [OrtCustomOp; 4] =
+    [TREE_GEMM, packed_attention::<0>(), packed_attention::<1>(), packed_attention::<2>()];
+
 /// The domain is never freed: sessions may outlive the registration.
 pub fn create_domain() -> Result<*mut OrtCustomOpDomain> {
-    // SAFETY: the name is copied, and the operator is static.
+    // SAFETY: the name is copied, and the operators are static.
     unsafe {
         let domain = ort!(CreateCustomOpDomain(c_string(NIBBLE_DOMAIN).as_ptr()) => _)?;
-        ort!(CustomOpDomain_Add(domain, &TREE_GEMM))?;
+        for operator in &OPERATORS {
+            ort!(CustomOpDomain_Add(domain, operator))?;
+        }
         Ok(domain)
     }
 }
 
 fn not_claimed() -> OrtStatusPtr {
-    guard(|| bail!("TreeGemm cannot run in the body of a Loop, a Scan, or an If that is left to another provider"))
+    guard(|| {
+        bail!(
+            "TreeGemm and PackedAttention cannot run in the body of a Loop, a Scan, or an If that is left to another \
+             provider"
+        )
+    })
 }
 
 extern "system" fn create_kernel(

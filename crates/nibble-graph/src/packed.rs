@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use anyhow::{Context, Error, Result, ensure};
 
+use crate::schema::optional_input_type;
 use crate::{Attributes, DataType, Graph, Node};
 
 pub const OP_TYPE: &str = "PackedAttention";
@@ -98,7 +99,9 @@ pub fn read_formats(attributes: &Attributes<'_, '_>) -> Result<[CacheFormat; 2]>
 /// Fails, with the reason, if a GroupQueryAttention or a PackedAttention uses a form that a packed cache lacks.
 pub fn check_node(graph: &Graph<'_>, node: &Node<'_>) -> Result<()> {
     const BIAS: usize = 10;
+    const SINKS: usize = 11;
     const CACHE_SCALES: [usize; 2] = [12, 13];
+    const CENTRING: [usize; 2] = [16, 17];
     let attributes = Attributes::of(node);
     let dtype = graph[node.input(0).context("the query is missing")?].dtype;
     ensure!(matches!(dtype, DataType::F16 | DataType::BF16), "a packed cache needs float16 or bfloat16, not {dtype}");
@@ -115,6 +118,14 @@ pub fn check_node(graph: &Graph<'_>, node: &Node<'_>) -> Result<()> {
     ] {
         ensure!(!used, "a packed cache cannot be combined with {form}");
     }
+    let [mean, scale] = CENTRING.map(|slot| optional_input_type(graph, node, slot, &[DataType::F32]));
+    let centred = mean?.is_some();
+    ensure!(centred == scale?.is_some(), "key_mean and key_scale must be given together");
+    // Centring moves all of a query's scores alike, which only a plain softmax ignores.
+    let plain = node.input(SINKS).is_none()
+        && attributes.int("smooth_softmax", -1)? != 1
+        && attributes.float("softcap", 0.0)? == 0.0;
+    ensure!(!centred || plain, "key_mean cannot be combined with softcap, head_sink or smooth_softmax");
     Ok(())
 }
 

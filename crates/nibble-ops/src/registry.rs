@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 use nibble_graph::schema::{Branches, MatMulNBits, SkipNorm};
-use nibble_graph::{Attributes, Graph, INTERNAL_DOMAIN, MICROSOFT_DOMAIN, NIBBLE_DOMAIN, Node, rewrite};
+use nibble_graph::{Attributes, Graph, INTERNAL_DOMAIN, MICROSOFT_DOMAIN, NIBBLE_DOMAIN, Node, packed, rewrite};
 
 use crate::{GemmMode, Op, Target, attention, generators, hybrid, linear, norm, tree};
 use crate::{dequantize, elementwise, gather, layer_norm, matmul, matmul_nbits, reduce, rotary, slicing, views};
@@ -14,6 +14,7 @@ pub fn parse(graph: &Graph<'_>, node: &Node<'_>) -> Result<Box<dyn Op>> {
         (INTERNAL_DOMAIN, "Lookup") => linear::parse_lookup,
         (INTERNAL_DOMAIN, "Lengths") => attention::parse_lengths,
         (INTERNAL_DOMAIN, "Attention") | (MICROSOFT_DOMAIN, "GroupQueryAttention") => attention::parse,
+        (INTERNAL_DOMAIN, packed::OP_TYPE) => attention::parse,
         ("", "SimplifiedLayerNormalization" | "RMSNormalization") => norm::parse,
         (INTERNAL_DOMAIN, "Choose") => views::parse_choose,
         (MICROSOFT_DOMAIN, "MatMulNBits") => matmul_nbits::parse,
@@ -57,8 +58,8 @@ pub fn parse(graph: &Graph<'_>, node: &Node<'_>) -> Result<Box<dyn Op>> {
 pub fn check(graph: &Graph<'_>, node: &Node<'_>) -> Result<()> {
     match (node.domain.as_str(), node.op_type.as_str()) {
         (INTERNAL_DOMAIN, _) => bail!("the domain is reserved"),
-        // No other provider has it, so a malformed one is claimed too, and refused with its reason.
-        (NIBBLE_DOMAIN, "TreeGemm") => Ok(()),
+        // No other provider has these, so a malformed one is claimed too, and refused with its reason.
+        (NIBBLE_DOMAIN, "TreeGemm" | packed::OP_TYPE) => Ok(()),
         (MICROSOFT_DOMAIN, "MatMulNBits") => MatMulNBits::read(graph, node).map(drop),
         (MICROSOFT_DOMAIN, "SkipSimplifiedLayerNormalization" | "SkipLayerNormalization") => {
             SkipNorm::read(graph, node).map(drop)

@@ -6,7 +6,7 @@ use super::CHUNK_TILES;
 use super::problem::{Problem, Rows};
 use crate::{Buffer, Call, Place, Planner};
 
-const MOST_TOKENS: usize = 16;
+pub(super) const MOST_TOKENS: usize = 16;
 const MOST_STAGES: usize = 4;
 
 pub(super) fn serves(problem: &Problem) -> bool {
@@ -26,7 +26,7 @@ fn units(problem: &Problem) -> usize {
 }
 
 /// How many seats share a unit's keys: as many as make a long context clearly quicker on this many blocks.
-fn splits(units: usize, blocks: usize) -> usize {
+pub(super) fn splits(units: usize, blocks: usize) -> usize {
     let time = |splits: usize| (units * splits).div_ceil(blocks) as f32 / splits as f32;
     (2..=(blocks / units).clamp(8, 64))
         .fold(1, |best, splits| if time(splits) < 0.92 * time(best) { splits } else { best })

@@ -1,9 +1,10 @@
-//! GroupQueryAttention.
+//! GroupQueryAttention, and PackedAttention, which keeps its cache compressed.
 
 mod decode;
 mod general;
 mod lengths;
 mod lower;
+mod packed;
 mod prefill;
 mod problem;
 mod settings;
@@ -44,6 +45,9 @@ impl Op for Attention {
 
 /// Appends to the caches and attends to them. `absolute` holds the spans in positions.
 fn attend(planner: &mut Planner<'_>, problem: &Problem, absolute: Place) -> Result<()> {
+    if let Some(formats) = problem.settings.packed {
+        return packed::attend(planner, problem, formats);
+    }
     if general::is_needed(&problem.settings) {
         let (queries, _) = prepare(planner, problem)?;
         return general::plan(planner, problem, queries, absolute);

@@ -45,7 +45,7 @@ pub(super) struct Problem {
 }
 
 /// An optional input, row-major and aligned to 16 bytes, once its shape has been checked.
-fn dense(planner: &mut Planner<'_>, slot: usize, name: &str, shape: &[usize]) -> Result<Option<Place>> {
+pub(super) fn dense(planner: &mut Planner<'_>, slot: usize, name: &str, shape: &[usize]) -> Result<Option<Place>> {
     let Some(tensor) = planner.optional(slot) else { return Ok(None) };
     ensure!(tensor.shape == shape, "{name} has shape {:?}, but must be {shape:?}", tensor.shape);
     let place = planner.contiguous(tensor)?.address()?;

@@ -25,6 +25,9 @@ pub(super) mod slot {
     pub const Q_GAIN: usize = 14;
     pub const K_GAIN: usize = 15;
     pub const COUNT: usize = 16;
+    /// PackedAttention's `key_mean` and `key_scale`.
+    pub const KEY_MEAN: usize = 16;
+    pub const KEY_SPREAD: usize = 17;
 }
 
 pub(super) const MOST_HEAD_SIZE: usize = 512;
@@ -69,6 +72,9 @@ impl Settings {
             Ok((value != 0.0).then_some(value))
         };
         let packed = (node.op_type == packed::OP_TYPE).then(|| packed::read_formats(&attributes)).transpose()?;
+        if packed.is_some() {
+            packed::check_node(graph, node)?;
+        }
         let qk_output = attributes.int("qk_output", 0)?;
         ensure!((0..=2).contains(&qk_output), "qk_output is {qk_output}, but must be 0, 1 or 2");
         ensure!((qk_output > 0) == node.output(3).is_some(), "qk_output and output_qk must be given together");
@@ -128,13 +134,19 @@ impl Settings {
         let (dtype, has) = (self.dtype, |slot| node.input(slot).is_some());
         ensure!(FLOATS.contains(&dtype), "{dtype} is not supported");
         ensure!(self.heads.is_multiple_of(self.kv_heads), "num_heads must be a multiple of kv_num_heads");
-        ensure!(!(COUNT..node.inputs.len()).any(has), "inputs after k_norm_weight are not supported");
+        let count = if self.packed.is_some() { KEY_SPREAD + 1 } else { COUNT };
+        ensure!(!(count..node.inputs.len()).any(has), "inputs after the first {count} are not supported");
         ensure!(has(LENGTHS) && has(TOTAL), "seqlens_k or total_sequence_length is missing");
         ensure!(!self.rotary || has(COS), "do_rotary=1 needs cos_cache and sin_cache");
         for (first, second) in [(KEY, VALUE), (PAST_KEY, PAST_VALUE), (COS, SIN), (Q_GAIN, K_GAIN)] {
             ensure!(has(first) == has(second), "inputs {first} and {second} must be given together");
         }
-        for slot in [KEY, VALUE, PAST_KEY, PAST_VALUE, COS, SIN, BIAS, SINKS, Q_GAIN, K_GAIN] {
+        let caches = if self.packed.is_some() { DataType::U8 } else { dtype };
+        for slot in [PAST_KEY, PAST_VALUE] {
+            let other = node.input(slot).map_or(caches, |id| graph[id].dtype);
+            ensure!(other == caches, "input {slot} is {other}, but with a {dtype} query this cache must be {caches}");
+        }
+        for slot in [KEY, VALUE, COS, SIN, BIAS, SINKS, Q_GAIN, K_GAIN] {
             let other = node.input(slot).map_or(dtype, |id| graph[id].dtype);
             ensure!(other == dtype, "input {slot} is {other} and the query {dtype}; they must be of one type");
         }

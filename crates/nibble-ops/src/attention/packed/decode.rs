@@ -1,0 +1,116 @@
+//! The few-token kernel, `kernels/packed/decode.cu`. Its launch does not depend on the sequences' lengths.
+
+use anyhow::{Context, Result};
+use nibble_graph::DataType;
+use nibble_graph::packed::CacheFormat;
+
+use super::Packed;
+use crate::attention::decode::splits;
+use crate::{Buffer, Call, Place, Planner};
+
+const WARPS: usize = 8;
+const MOST_COLUMNS: usize = 8;
+const MOST_STAGES: usize = 3;
+
+/// How a block streams the cache.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Rings {
+    warps: usize,
+    /// The rows that a warp takes at once.
+    strip: usize,
+    stages: usize,
+}
+
+/// What the size of the kernel's `Shared` depends on, besides the rings.
+#[derive(Clone, Copy)]
+struct Sizes {
+    formats: [CacheFormat; 2],
+    row_bytes: [usize; 2],
+    head_size: usize,
+    padded: usize,
+    columns: usize,
+}
+
+impl Sizes {
+    fn shared_bytes(&self, Rings { warps, strip, stages }: Rings) -> usize {
+        let [keys, values] = self.formats.map(|format| if format.bits() < 8 { 1 << (2 * format.bits()) } else { 0 });
+        let entries = if keys == values { keys.max(1) } else { keys + values };
+        let strip_bytes = |row_bytes: usize| {
+            let run = strip / 4 * row_bytes;
+            64 * (((run + 14 + run % 16).div_ceil(16) + 1) / 4 * 4 + 2)
+        };
+        let ring = stages * self.row_bytes.into_iter().map(strip_bytes).sum::<usize>();
+        let heads = self.columns * 2 * (self.padded + 8) + WARPS * 2 * self.head_size + 2 * (self.padded + 16);
+        128 * entries + warps * ring.max(self.columns * (4 * self.padded + 16)) + heads + 16
+    }
+
+    /// The most warps, and then the longest strips, that leave room for two stages.
+    fn rings(&self, room: usize, invariant: bool) -> Option<Rings> {
+        // Warps and strips shape the order of summation.
+        let deciding = Self { columns: if invariant { MOST_COLUMNS } else { self.columns }, ..*self };
+        [(WARPS, 32), (WARPS, 16), (WARPS / 2, 16), (WARPS / 4, 16)]
+            .into_iter()
+            .flat_map(|(warps, strip)| (2..=MOST_STAGES).rev().map(move |stages| Rings { warps, strip, stages }))
+            .find(|&rings| deciding.shared_bytes(rings) <= room)
+    }
+}
+
+pub(super) fn plan(planner: &mut Planner<'_>, packed: &Packed<'_>, fused: bool) -> Result<()> {
+    let (target, &Packed { problem, formats, padded, .. }) = (planner.target, packed);
+    let unit_columns = problem.tokens * problem.settings.group();
+    let columns = if unit_columns <= 4 { 4 } else { MOST_COLUMNS };
+    let column_groups = unit_columns.div_ceil(columns);
+    let units = problem.batch * problem.settings.kv_heads * column_groups;
+    let whole = target.batch_invariant || units > Buffer::COUNTERS;
+    let splits = if whole { 1 } else { splits(units, target.multiprocessors) };
+    let partial_bytes = units * splits * columns * (problem.head_size * 4 + 16);
+    let partials = if splits > 1 { planner.scratch(DataType::U8, &[partial_bytes]).place } else { None };
+
+    let sizes = Sizes { formats, row_bytes: problem.row_bytes, head_size: problem.head_size, padded, columns };
+    let rings =
+        sizes.rings(target.half_shared(), target.batch_invariant).context("the GPU has too little shared memory")?;
+    let kernel = packed
+        .encoder("packed/decode.cu", "packed_decode")
+        .with("KEYS", rings.warps * rings.strip)
+        .with("SOFTCAP", u8::from(problem.settings.softcap.is_some()))
+        .with("COLUMNS", columns)
+        .with("STRIP", rings.strip)
+        .with("STAGES", rings.stages)
+        .with("FUSED", u8::from(fused))
+        .with("SHARED_BYTES", sizes.shared_bytes(rings));
+    let mut call = Call::new(kernel, [target.multiprocessors, 1, 1], 32 * WARPS)
+        .shared(target.half_shared())
+        .traffic(problem.traffic());
+    call.early_reads = vec![problem.spans.buffer, Buffer::Fault];
+    if fused {
+        let constants = problem.head_constants.iter().chain(&packed.centring).flatten();
+        call.early_reads.extend(problem.caches.iter().chain(constants).map(|place| place.buffer));
+    }
+    let call = problem.append_scoring(packed.append_inputs(call));
+    let call = [column_groups, splits, 0, splits].into_iter().fold(call, Call::int);
+    planner.launch(call.writes_vectors(problem.y).writes(partials).writes(Place::from(Buffer::Counters)));
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Target;
+
+    fn sizes(formats: [CacheFormat; 2], padded: usize, columns: usize) -> Sizes {
+        let row_bytes = formats.map(|format| format.row_bytes(padded).unwrap());
+        Sizes { formats, row_bytes, head_size: padded, padded, columns }
+    }
+
+    #[test]
+    fn every_pair_of_formats_fits_the_smallest_gpu_and_invariance_fixes_the_order() {
+        for formats in CacheFormat::ALL.into_iter().flat_map(|keys| CacheFormat::ALL.map(|values| [keys, values])) {
+            for padded in [64, 128, 256] {
+                let rings = |columns| sizes(formats, padded, columns).rings(Target::SMALLEST.half_shared(), true);
+                assert_eq!(rings(4).unwrap(), rings(8).unwrap());
+            }
+        }
+        let usual = sizes([CacheFormat::Turbo3; 2], 128, 4).rings(Target::SMALLEST.half_shared(), false).unwrap();
+        assert_eq!((usual.warps, usual.strip), (8, 32));
+    }
+}

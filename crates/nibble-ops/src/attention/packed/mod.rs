@@ -1,0 +1,74 @@
+//! What PackedAttention does in place of GroupQueryAttention's kernels: those of `kernels/packed/`.
+
+mod decode;
+mod prefill;
+
+use anyhow::{Result, ensure};
+use nibble_device::KernelSpec;
+use nibble_graph::packed::{CacheFormat, padded_head_size};
+
+use super::problem::{Problem, dense};
+use super::settings::slot;
+use crate::strided::blocks;
+use crate::{Call, Place, Planner};
+
+/// A [`Problem`] whose caches are packed.
+struct Packed<'p> {
+    problem: &'p Problem,
+    formats: [CacheFormat; 2],
+    /// The codes in a row.
+    padded: usize,
+    /// `key_mean` and `key_scale`.
+    centring: [Option<Place>; 2],
+}
+
+/// Appends to the caches and attends to them.
+pub(super) fn attend(planner: &mut Planner<'_>, problem: &Problem, formats: [CacheFormat; 2]) -> Result<()> {
+    ensure!(!problem.borrowed, "the key has no tokens, but a packed cache cannot be borrowed from another node");
+    blocks(problem.batch * problem.tokens * problem.settings.heads, 1)?;
+    let shape = [problem.settings.kv_heads, problem.head_size];
+    let centring =
+        [dense(planner, slot::KEY_MEAN, "key_mean", &shape)?, dense(planner, slot::KEY_SPREAD, "key_scale", &shape)?];
+    let packed = Packed { problem, formats, padded: padded_head_size(problem.head_size)?, centring };
+    // The flash kernels round differently, so the same bits need one kernel for any number of tokens.
+    if problem.tokens > super::decode::MOST_TOKENS && !planner.target.batch_invariant {
+        return prefill::plan(planner, &packed);
+    }
+    let fused = planner.target.fusion && problem.tokens == 1;
+    if !fused {
+        packed.append(planner, None);
+    }
+    decode::plan(planner, &packed, fused)
+}
+
+impl Packed<'_> {
+    /// A kernel with the parameters of `format.cuh`.
+    fn kernel(&self, source: &'static str, name: &str) -> KernelSpec {
+        let [keys, values] = self.formats.map(CacheFormat::bits);
+        self.problem.kernel(source, name).with("KEY_BITS", keys).with("VALUE_BITS", values)
+    }
+
+    /// A kernel with the parameters of `encode.cuh`.
+    fn encoder(&self, source: &'static str, name: &str) -> KernelSpec {
+        self.problem.with_head(self.kernel(source, name), true).with("CENTRED", u8::from(self.centring[0].is_some()))
+    }
+
+    /// Appends a `Problem`, `Projections`, `HeadConstants` and a `Centring`.
+    fn append_inputs(&self, call: Call) -> Call {
+        let call = self.problem.append_inputs(self.problem.append(call), self.problem.projections);
+        self.centring.into_iter().fold(call, Call::reads_vectors)
+    }
+
+    /// Encodes the step's keys and values, and rotates its queries if they have a place.
+    fn append(&self, planner: &mut Planner<'_>, queries: Option<Place>) {
+        const WARPS: usize = 4;
+        let Problem { settings, batch, tokens, head_size, .. } = *self.problem;
+        let all_heads = 2 * settings.kv_heads + queries.map_or(0, |_| settings.heads);
+        let warp_heads = if batch * tokens * all_heads > 128 * planner.target.multiprocessors { 4 } else { 1 };
+        let grid = [batch * tokens, all_heads.div_ceil(WARPS * warp_heads), 1];
+        let call = Call::new(self.encoder("packed/append.cu", "packed_append"), grid, 32 * WARPS)
+            .shared(WARPS * head_size * 2)
+            .traffic(2 * settings.dtype.bytes(batch * tokens * all_heads * head_size));
+        planner.launch(self.append_inputs(call).writes(queries).int(all_heads).int(warp_heads));
+    }
+}

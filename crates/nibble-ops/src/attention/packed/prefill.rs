@@ -1,0 +1,41 @@
+//! Many tokens: the rows that they see are expanded to 16 bits, still rotated, for the ordinary flash kernels.
+
+use anyhow::Result;
+
+use super::Packed;
+use crate::attention::prefill;
+use crate::attention::problem::Problem;
+use crate::attention::settings::Settings;
+use crate::strided::blocks;
+use crate::{Call, Planner};
+
+pub(super) fn plan(planner: &mut Planner<'_>, packed: &Packed<'_>) -> Result<()> {
+    let (problem, padded) = (packed.problem, packed.padded);
+    let Problem { settings, batch, tokens, cache_rows, .. } = *problem;
+    let (heads, kv_heads) = (batch * tokens * settings.heads, blocks(batch * settings.kv_heads, 1)?);
+    let mut scratch = |rows| planner.scratch(settings.dtype, &[rows, padded]).address();
+    let queries = scratch(heads)?;
+    let rotated = Problem {
+        // The queries come divided by the root.
+        settings: Settings { scale: Some(problem.scale() * (padded as f32).sqrt()), packed: None, ..settings },
+        head_size: padded,
+        row_bytes: [settings.dtype.bytes(padded); 2],
+        caches: [scratch(kv_heads * cache_rows)?, scratch(kv_heads * cache_rows)?],
+        y: scratch(heads)?,
+        ..*problem
+    };
+    packed.append(planner, Some(queries));
+
+    let grid = [kv_heads, (4 * planner.target.multiprocessors).div_ceil(kv_heads), 2];
+    let call = Call::new(packed.kernel("packed/expand.cu", "packed_expand"), grid, 256)
+        .traffic(kv_heads * cache_rows * [problem.row_bytes, rotated.row_bytes].as_flattened().iter().sum::<usize>());
+    let call = rotated.caches.into_iter().fold(problem.append(call), Call::writes_vectors);
+    planner.launch(call.int(rotated.tile_keys()).int(0));
+
+    prefill::plan(planner, &rotated, queries)?;
+
+    let call = Call::new(problem.kernel("packed/restore.cu", "packed_restore"), [heads.div_ceil(16), 1, 1], 128)
+        .traffic(settings.dtype.bytes(heads * (padded + problem.head_size)));
+    planner.launch(call.reads_vectors(rotated.y).writes_vectors(problem.y).long(heads));
+    Ok(())
+}

@@ -1,0 +1,153 @@
+// Split-KV attention for a few tokens, straight from the packed cache.
+//
+// Parameters: those of encode.cuh, decode_work.cuh and decode_ring.cuh; COLUMNS is 4 or 8. With FUSED the kernel also
+// appends the token, and otherwise append.cu has done that.
+//
+// A tile of KEYS rows is one strip for each of the first warps. Every warp keeps a softmax of its own and meets no
+// other until the end of the chunk. Then a warp for each column merges them in order, and rotates the result back.
+// Queries and weights are fp16 for either T.
+//
+// Early reads: the spans and the fault; with FUSED, also the constants of the heads and the cache rows of earlier
+// steps.
+#include "attention/decode_merge.cuh"
+#include "packed/decode_state.cuh"
+#include "packed/encode.cuh"
+
+struct Params {
+  Problem problem;
+  Projections in;
+  HeadConstants constants;
+  Centring centring;
+  Scoring scoring;
+  Schedule schedule;
+  T* y;  // [batch, tokens, heads, head size]
+  Merging merging;
+};
+
+constexpr int kWarps = 8, kThreads = kWarps * kWarp, kStreamers = kKeys / kStrip;
+constexpr int kValueTable = kSame<Keys, Values> ? 0 : kTableEntries<Keys>;
+
+struct Shared {
+  TableEntry tables[larger(kValueTable + kTableEntries<Values>, 1)];
+  union {
+    Stage stages[kStages];
+    WarpPartial partials[kColumns];
+  } warps[kStreamers];
+  Query queries[kColumns];
+  Staging staging[kWarps];
+  u8 newest[2][kPadded + 16];  // the rows of the sequence's last key and value
+  u32 is_last, padding[3];
+};
+static_assert(sizeof(Shared) == SHARED_BYTES, "the host and the kernel disagree on shared memory");
+
+// Puts the unit's queries into shared memory, and for its last chunk the newest rows, which FUSED also appends.
+DEVICE void prepare(const Params& p, const Cursor& at, Shared& shared, int warp, int lane) {
+  const Problem& problem = p.problem;
+  const int columns = columns_of(problem, at);
+#pragma unroll 1
+  for (int index = warp; index < columns + (at.chunk + 1 == at.chunks ? 2 : 0); index += kWarps) {
+    const Column column(problem, at, smaller(index, columns - 1));
+    const Role role = Role(larger(index + kKey - columns, 0));
+    const int bytes = role == kKey ? Keys::kBytes : Values::kBytes;
+    u8* newest = shared.newest[role == kValue];
+    u8* cached = cache_row(problem, role, at.sequence, at.kv_head, at.span.length - 1);
+    if (!kFused && role != kQuery) {
+      copy_row(newest, cached, bytes, lane);
+      continue;
+    }
+    const Head head = {role, role == kQuery ? column.head : at.kv_head, at.kv_head};
+    const HeadTransform transform(p.constants, column.row(problem, at), at.span.start + column.token, lane);
+    Rotated rotated(head, p.centring, lane);
+    await_previous();
+    rotated.take(head.load(p.in, column.row(problem, at), lane), transform, shared.staging[warp]);
+    if (role == kQuery) {
+      rotated.store_query(shared.queries[index].channels);
+    } else if constexpr (kFused) {
+      rotated.store_row(newest);
+      sync_warp();
+      if (at.first_column == 0) copy_row(cached, newest, bytes, lane);
+    }
+  }
+  await_previous();
+}
+
+// Merges the warps' results for one column. Writes the output if this is the unit's only chunk, and a partial
+// otherwise.
+DEVICE void finish(const Params& p, const Cursor& at, const Shared& shared, int index, int lane) {
+  float maximum = kNoMaximum, total = 0;
+#pragma unroll
+  for (const auto& warp : shared.warps) maximum = fmaxf(maximum, warp.partials[index].maximum);
+  Channels sums = {};
+#pragma unroll
+  for (const auto& warp : shared.warps) {
+    const WarpPartial& partial = warp.partials[index];
+    const Channels values = Channels::load(reinterpret_cast<const float*>(partial.values), kPadded, lane);
+    const float factor = fast_exp2(partial.maximum - maximum);
+    total = fmaf(partial.total, factor, total);
+#pragma unroll
+    for (int i = 0; i < kLaneChannels; ++i) sums.at[i] = fmaf(values.at[i], factor, sums.at[i]);
+  }
+  sums.rotate_back(lane);
+  constexpr float kUnit = Values::kStep / kPadded;
+  if (at.chunks > 1) {
+    Partial& partial = *p.merging.partial(p.schedule, at, at.chunk, index);
+    sums.store(reinterpret_cast<float*>(partial.values), kHead, kUnit, lane);
+    if (lane == 0) partial.maximum = maximum, partial.total = total;
+  } else {
+    const Column column(p.problem, at, index);
+    sums.store(p.y + column.offset(p.problem, at), kHead, kUnit * p.scoring.normalizer(maximum, total, column.head),
+               lane);
+  }
+}
+
+NIBBLE_KERNEL(kThreads, kPadded <= 128 ? 2 : 1) {
+  release_next();
+  preload(p);
+  const u32 started = nanoseconds();
+  const int warp = shuffle(int(threadIdx.x) / kWarp, 0), lane = threadIdx.x % kWarp;
+  Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
+  const bool faulted = p.problem.fault->raised;
+  Cursor at(p.problem, p.schedule);
+  if (faulted || at.done()) {
+    await_previous();
+    return hold_place(started);
+  }
+  if constexpr (!kFused) await_previous();
+
+  const u32 table = shared_address(shared.tables) + 4 * lane;
+  auto& own = shared.warps[warp % kStreamers];
+  for (bool first = true; !at.done(); first = false, at.next_chunk(p.problem, p.schedule)) {
+    const int end = warp < kStreamers ? smaller(at.tiles.end * kKeys, at.span.length) : 0;
+    const Range rows = {at.tiles.begin * kKeys + warp * kStrip, end};
+    Ring ring(p.problem, at, rows, own.stages, lane);
+    if (first) {
+      if constexpr (kValueTable > 0) fill_table<Keys>(shared.tables);
+      fill_table<Values>(shared.tables + kValueTable);
+    }
+    prepare(p, at, shared, warp, lane);
+    sync_block();
+
+    State state(p.problem, at, shared.queries, table, table + kValueTable * sizeof(TableEntry), lane);
+    for (int row = rows.begin; row < rows.end; row += kKeys) {
+      Stage& stage = ring.take();
+      if (const int newest = at.span.length - 1 - row; newest < kStrip) {
+        ring.keys.insert(stage.keys, newest, shared.newest[0], lane);
+        ring.values.insert(stage.values, newest, shared.newest[1], lane);
+        sync_warp();
+      }
+      state.add(p.scoring, ring, stage, row);
+      ring.refill();
+    }
+    if (warp < kStreamers) state.write(own.partials);
+    sync_block();
+
+    if (warp < columns_of(p.problem, at)) finish(p, at, shared, warp, lane);
+    if (at.chunks == 1) {
+      sync_block();
+    } else {
+      p.merging.arrive(p.problem, p.schedule, p.scoring, at, shared.is_last, [&](i64 offset, float low, float high) {
+        *reinterpret_cast<u32*>(p.y + offset) = pack_pair<T>(saturated<T>(low), saturated<T>(high));
+      });
+    }
+  }
+}

@@ -1,0 +1,112 @@
+// Streams one warp's strips of packed rows through its own ring in shared memory.
+//
+// Parameters: STRIP, the rows in a strip (16 or 32); STAGES.
+//
+// A head's rows start at any even address, so the aligned vectors around them are copied. A strip is four runs of
+// consecutive rows, placed so that the same word of each run falls into another quarter of the banks. The newest row
+// is never copied, which keeps those vectors inside the cache: `insert` puts it in.
+#pragma once
+
+#include "attention/decode_work.cuh"
+#include "packed/format.cuh"
+#include "ptx/copy.cuh"
+
+constexpr int kStrip = STRIP, kStages = STAGES, kRuns = 4, kRunRows = kStrip / kRuns;
+
+DEVICE void copy_row(u8* to, const u8* from, int bytes, int lane) {
+#pragma unroll 1
+  for (int i = lane; i < bytes / 2; i += kWarp) reinterpret_cast<u16*>(to)[i] = reinterpret_cast<const u16*>(from)[i];
+}
+
+template <class F>
+struct Strip {
+  static constexpr int kRunBytes = kRunRows * F::kBytes;
+  // A head starts up to 14 bytes into a vector, and a run 8 more.
+  static constexpr int kRunVectors = (kRunBytes + 14 + kRunBytes % 16 + 15) / 16;
+  Vector runs[kRuns][(kRunVectors + 1) / 4 * 4 + 2];
+};
+
+// One head of a cache.
+template <class F>
+class Source {
+ public:
+  DEVICE Source(T* cache, const Problem& problem, int sequence, int kv_head) {
+    const u8* first = F::row(cache, problem, sequence, kv_head, 0);
+    skew_ = reinterpret_cast<u64>(first) % 16;
+    aligned_ = first - skew_;
+  }
+
+  // Starts copying the strip that begins at row `first`, as far as its first `rows` rows.
+  DEVICE void request(Strip<F>& strip, int first, int rows, int lane) const {
+    const u8* from = aligned_ + i64(first) * F::kBytes + lane * 16;
+    const int left = skew_ + smaller(rows, kStrip) * F::kBytes - lane * 16;
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+#pragma unroll
+      for (int vector = 0; vector < Strip<F>::kRunVectors; vector += kWarp) {
+        const int offset = run * Strip<F>::kRunBytes / 16 * 16 + vector * 16;
+        if (vector + lane < Strip<F>::kRunVectors && offset < left)
+          copy_async(strip.runs[run] + vector + lane, from + offset);
+      }
+    }
+  }
+
+  DEVICE u8* row(Strip<F>& strip, int run, int index) const {
+    return reinterpret_cast<u8*>(strip.runs[run]) + skew_ + run * Strip<F>::kRunBytes % 16 + index * F::kBytes;
+  }
+
+  DEVICE void insert(Strip<F>& strip, int index, const u8* from, int lane) const {
+    copy_row(row(strip, index / kRunRows, index % kRunRows), from, F::kBytes, lane);
+  }
+
+ private:
+  const u8* aligned_;
+  int skew_;
+};
+
+struct Stage {
+  Strip<Keys> keys;
+  Strip<Values> values;
+};
+
+// The strips that start at rows `rows.begin`, kKeys further, and so on, below `rows.end`.
+class Ring {
+ public:
+  const Source<Keys> keys;
+  const Source<Values> values;
+
+  // Fills the ring.
+  DEVICE Ring(const Problem& problem, const Cursor& at, Range rows, Stage* stages, int lane)
+      : keys(problem.keys, problem, at.sequence, at.kv_head),
+        values(problem.values, problem, at.sequence, at.kv_head),
+        stages_(stages),
+        ahead_(rows.begin),
+        end_(smaller(rows.end, at.span.length - 1)),
+        lane_(lane) {
+#pragma unroll 1
+    for (int stage = 0; stage < kStages; ++stage) refill();
+  }
+
+  // Waits for the next strip. Rows that the cache does not hold are junk.
+  DEVICE Stage& take() const {
+    await_copies<kStages - 1>();
+    sync_warp();
+    return stages_[next_];
+  }
+
+  // Gives up the strip that was taken.
+  DEVICE void refill() {
+    sync_warp();
+    if (ahead_ < end_) {
+      keys.request(stages_[next_].keys, ahead_, end_ - ahead_, lane_);
+      values.request(stages_[next_].values, ahead_, end_ - ahead_, lane_);
+    }
+    commit_copies();
+    ahead_ += kKeys;
+    if (++next_ == kStages) next_ = 0;
+  }
+
+ private:
+  Stage* stages_;
+  int ahead_, end_, lane_, next_ = 0;
+};

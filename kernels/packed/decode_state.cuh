@@ -1,0 +1,158 @@
+// One warp's running softmax over strips of packed rows. Scales multiply scores and weights, never channels.
+//
+// Lane 4 g + t works for column t of each set of four. For the scores, keys fill the 16-wide side of the mma: the lane
+// expands a quarter of the pieces of half the rows of run g % 4. For the values it expands an eighth of every row of
+// run t. Those pairs are neighbouring channels, where the mma expects neighbouring keys. So each column takes two
+// places on the 8-wide side, whose weights are zero for the odd and for the even channels.
+#pragma once
+
+#include "packed/decode_ring.cuh"
+#include "packed/fragments.cuh"
+#include "ptx/mma.cuh"
+
+constexpr int kSets = kColumns / 4, kRowPairs = kStrip / 16;
+constexpr int kKeyCodes = kPieceCodes<Keys>, kKeyPieces = kPadded / 4 / kKeyCodes;
+constexpr int kValueCodes = smaller(kPieceCodes<Values>, kPadded / 8), kValuePieces = kPadded / 8 / kValueCodes;
+
+// The odd length keeps columns in different banks.
+struct alignas(16) Query {
+  f16 channels[kPadded + 8];
+};
+
+// One column's result for one warp's strips, still rotated.
+struct WarpPartial {
+  Float4 values[kPadded / 4];
+  float maximum, total, padding[2];
+};
+
+class State {
+ public:
+  // `tables` are as `look_up` takes them.
+  DEVICE State(const Problem& problem, const Cursor& at, const Query* queries, u32 key_table, u32 value_table, int lane)
+      : g_(lane / 4), t_(lane % 4), key_table_(key_table), value_table_(value_table) {
+    const f16* query = queries[g_ / 2 + g_ % kSets * 4].channels;
+#pragma unroll
+    for (int i = 0; i < kPadded / 8; ++i)
+      query_[i] = reinterpret_cast<const u32*>(query + key_piece(2 * i / kKeyCodes) * kKeyCodes)[i % (kKeyCodes / 2)];
+#pragma unroll
+    for (int set = 0; set < kSets; ++set) {
+      maximum_[set] = kNoMaximum;
+      seen_[set] = visible(problem, at.span, Column(problem, at, 4 * set + t_).token);
+    }
+  }
+
+  DEVICE void add(const Scoring& scoring, const Ring& ring, Stage& stage, int first_row) {
+    const int run = g_ % kRuns, row = run_row(g_ / kRuns, 0);
+    const u8* keys = ring.keys.row(stage.keys, run, row);
+    float scores[kRowPairs][4] = {};
+    score(scores, keys);
+    u32 weights[kSets][kRowPairs];
+    soften(weights, scoring, scores, keys, ring.values.row(stage.values, run, row), first_row + run * kRunRows + row);
+    weigh(weights, ring.values.row(stage.values, t_, 0));
+  }
+
+  DEVICE void write(WarpPartial* partials) {
+#pragma unroll
+    for (int set = 0; set < kSets; ++set) {
+      WarpPartial& partial = partials[4 * set + t_];
+#pragma unroll
+      for (int distance = 4; distance < kWarp; distance *= 2) total_[set] += shuffle_xor(total_[set], distance);
+      if (g_ == 0) partial.maximum = maximum_[set], partial.total = total_[set];
+#pragma unroll
+      for (int i = 0; i < kLaneChannels; ++i) {
+        constexpr int kQuads = kValueCodes / 4;
+        const float (&sums)[4] = sums_[set][i];
+        partial.values[value_piece(i / kQuads) * kQuads + i % kQuads] = {{sums[0], sums[1], sums[2], sums[3]}};
+      }
+    }
+  }
+
+ private:
+  // These three share the rows and pieces out so that the lanes' loads seldom meet in a bank.
+  DEVICE static constexpr int run_row(int half, int i) {
+    return Keys::kHeader == 2 || kStrip == 16 ? 2 * half + i % 2 + i / 2 * 4 : 4 * half + i;
+  }
+  DEVICE int key_piece(int i) const { return Keys::kHeader == 2 ? t_ * kKeyPieces + i : t_ + 4 * i; }
+  DEVICE int value_piece(int i) const { return g_ + 8 * i; }
+
+  DEVICE void score(float (&scores)[kRowPairs][4], const u8* keys) const {
+#pragma unroll
+    for (int i = 0; i < kKeyPieces; ++i) {
+#pragma unroll
+      for (int pair = 0; pair < kRowPairs; ++pair) {
+        const Piece<Keys> even(keys + run_row(0, 2 * pair) * Keys::kBytes, key_piece(i), key_table_);
+        const Piece<Keys> odd(keys + run_row(0, 2 * pair + 1) * Keys::kBytes, key_piece(i), key_table_);
+#pragma unroll
+        for (int j = 0; j < kKeyCodes / 2; j += 2) {
+          const u32* query = query_ + i * kKeyCodes / 2 + j;
+          mma<f16>(scores[pair], {even.pairs[j], odd.pairs[j], even.pairs[j + 1], odd.pairs[j + 1]}, query[0],
+                   query[1]);
+        }
+      }
+    }
+  }
+
+  // Raises the maxima, rescales the sums, and gives the weights of each pair of rows times their values' scales.
+  DEVICE void soften(u32 (&weights)[kSets][kRowPairs], const Scoring& scoring, const float (&scores)[kRowPairs][4],
+                     const u8* keys, const u8* values, int first_row) {
+#pragma unroll
+    for (int set = 0; set < kSets; ++set) {
+      float exponents[2 * kRowPairs], scales[2 * kRowPairs], best = masked();
+#pragma unroll
+      for (int i = 0; i < 2 * kRowPairs; ++i) {
+        const int row = run_row(0, i);
+        const bool seen = first_row + row >= seen_[set].begin && first_row + row < seen_[set].end;
+        const float score = scores[i / 2][i % 2 * 2 + set] * (Keys::scale(keys + row * Keys::kBytes) * Keys::kStep);
+        const float scale = Values::scale(values + row * Values::kBytes);
+        exponents[i] = seen ? scoring.capped(score) * scoring.to_exponent : masked();
+        scales[i] = seen ? scale : 0.f;
+        best = fmaxf(best, exponents[i]);
+      }
+#pragma unroll
+      for (int distance = 4; distance < kWarp; distance *= 2) best = fmaxf(best, shuffle_xor(best, distance));
+      const float factor = Merge(maximum_[set], best).earlier;
+      total_[set] *= factor;
+#pragma unroll
+      for (int i = 0; i < 4 * kLaneChannels; ++i) sums_[set][i / 4][i % 4] *= factor;
+#pragma unroll
+      for (int pair = 0; pair < kRowPairs; ++pair) {
+        const float even = fast_exp2(exponents[2 * pair] - maximum_[set]);
+        const float odd = fast_exp2(exponents[2 * pair + 1] - maximum_[set]);
+        total_[set] += even + odd;
+        weights[set][pair] = pack_pair<f16>(even * scales[2 * pair], odd * scales[2 * pair + 1]);
+      }
+    }
+  }
+
+  DEVICE void weigh(const u32 (&weights)[kSets][kRowPairs], const u8* values) {
+    const u32 take_even = g_ % 2 ? 0x1044 : 0x4410, take_odd = g_ % 2 ? 0x3244 : 0x4432;
+#pragma unroll
+    for (int step = 0; step < 2 * kRowPairs; ++step) {
+      const int half = step % 2, pair = step / 2;
+      u32 b[kSets][2];
+#pragma unroll
+      for (int set = 0; set < kSets; ++set) {
+        const u32 both = shuffle(weights[set][pair], 4 * (kRuns * half + t_) + g_ / 2);
+        b[set][0] = pick_bytes(both, 0, take_even), b[set][1] = pick_bytes(both, 0, take_odd);
+      }
+#pragma unroll
+      for (int i = 0; i < kValuePieces; ++i) {
+        using Expanded = Piece<Values, kValueCodes>;
+        const Expanded even(values + run_row(half, 2 * pair) * Values::kBytes, value_piece(i), value_table_);
+        const Expanded odd(values + run_row(half, 2 * pair + 1) * Values::kBytes, value_piece(i), value_table_);
+#pragma unroll
+        for (int j = 0; j < kValueCodes / 2; j += 2) {
+#pragma unroll
+          for (int set = 0; set < kSets; ++set)
+            mma<f16>(sums_[set][(i * kValueCodes / 2 + j) / 2],
+                     {even.pairs[j], even.pairs[j + 1], odd.pairs[j], odd.pairs[j + 1]}, b[set][0], b[set][1]);
+        }
+      }
+    }
+  }
+
+  int g_, t_;
+  u32 key_table_, value_table_, query_[kPadded / 8];
+  Range seen_[kSets];
+  float maximum_[kSets], total_[kSets] = {}, sums_[kSets][kLaneChannels][4] = {};
+};
