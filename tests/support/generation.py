@@ -49,9 +49,12 @@ class Generation:
         self.session, self.style, self.capacity, self.vocab = session, style, capacity, model["vocab_size"]
         self.lengths, self.first_position = np.zeros(batch, np.int64), 0
         past = [value for value in session.ort.get_inputs() if value.name.startswith("past_key_values")]
-        self.dtype = TYPES[past[0].type]
+        packed = past[0].type == "tensor(uint8)"
+        self.dtype = TYPES[(session.ort.get_outputs() if packed else past)[0].type]
         shape = (batch, decoder["num_key_value_heads"], 0 if style is Style.PLAIN else capacity, decoder["head_size"])
-        self._host = {value.name: np.full(shape, np.nan, self.dtype) for value in past}
+        self._host: dict[str, Array] = {value.name: np.full(shape, np.nan, self.dtype) for value in past}
+        if packed:  # all ones make a row's scale NaN
+            self._host = {value.name: np.full((*shape[:3], value.shape[3]), 255, np.uint8) for value in past}
         recurrent = [value for value in session.ort.get_inputs() if value.name.startswith("past.")]
         states = {value.name: np.zeros((batch, *value.shape[1:]), TYPES[value.type]) for value in recurrent}
         self._host |= states

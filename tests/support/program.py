@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -66,14 +66,28 @@ def with_tokenizer(source: Path, target: Path) -> Path:
     return target
 
 
-def with_foreign_operator(source: Path, target: Path) -> Path:
-    """A copy whose logits pass through an operator that only the CPU provider has."""
+def write_words(path: Path, ids: Iterable[int]) -> Path:
+    """The text that `with_tokenizer` reads as these ids, if none is below 2."""
+    path.write_text(" ".join(f"t{index}" for index in ids))
+    return path
+
+
+def edit_graph(source: Path, target: Path, edit: Callable[[onnx.ModelProto], None]) -> Path:
     path = copy_model(source, target) / "model.onnx"
     model = onnx.load(path, load_external_data=False)
-    next(node for node in model.graph.node if node.output == ["logits"]).output[0] = "scores"
-    model.graph.node.append(onnx.helper.make_node("Hardmax", ["scores"], ["logits"]))
+    edit(model)
     path.write_bytes(model.SerializeToString())
     return target
+
+
+def with_foreign_operator(source: Path, target: Path) -> Path:
+    """A copy whose logits pass through an operator that only the CPU provider has."""
+
+    def edit(model: onnx.ModelProto) -> None:
+        next(node for node in model.graph.node if node.output == ["logits"]).output[0] = "scores"
+        model.graph.node.append(onnx.helper.make_node("Hardmax", ["scores"], ["logits"]))
+
+    return edit_graph(source, target, edit)
 
 
 def build_library(path: Path, source: str) -> Path:

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::iter::repeat;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -148,10 +149,24 @@ impl<'s> Decoder<'s> {
 
     /// One of the last step's rows of logits for one sequence.
     pub fn logits_at(&self, sequence: usize, token: usize) -> Result<Logits> {
+        self.logits_of(sequence, token..token + 1)
+    }
+
+    /// Some of the last step's rows of logits for one sequence.
+    pub fn logits_of(&self, sequence: usize, rows: Range<usize>) -> Result<Logits> {
         let (logits, tokens) = self.last_step()?;
         let width = self.signature.logits_width;
-        let row = logits.view((sequence * tokens + token) * width, &[width])?;
-        Logits::read(logits.dtype, 1, width, |bytes| row.read(bytes))
+        let part = logits.view((sequence * tokens + rows.start) * width, &[rows.len(), width])?;
+        Logits::read(logits.dtype, rows.len(), width, |bytes| part.read(bytes))
+    }
+
+    /// Runs `[batch, tokens]` ids as a first prompt in the plain style, for some other outputs than the logits.
+    pub fn outputs_for(mut self, ids: &[u32], names: &[String]) -> Result<Vec<Tensor>> {
+        let tokens = ids.len() / self.batch;
+        self.lengths.fill(tokens);
+        let mut step = self.new_step(tokens)?;
+        self.write_inputs(&mut step, ids)?;
+        self.fetch(&step, &names.iter().map(String::as_str).collect::<Vec<_>>())
     }
 
     /// The logits, and how many rows of them a sequence has.
@@ -260,11 +275,14 @@ impl<'s> Decoder<'s> {
 
     /// Replaces the state with its successor, and returns the logits.
     fn run_plain(&mut self, step: &Step<'s>) -> Result<Tensor> {
-        let pasts = self.states().map(|(state, tensor)| (state.past.name.as_str(), tensor));
-        let inputs: Vec<_> = self.inputs(step).chain(pasts).collect();
         let presents = self.signature.states.iter().map(|state| state.present.as_str());
         let outputs: Vec<_> = presents.chain([self.signature.logits.name.as_str()]).collect();
-        self.state = self.session.run(&inputs, &outputs)?;
+        self.state = self.fetch(step, &outputs)?;
         self.state.pop().context("the logits are missing")
+    }
+
+    fn fetch(&self, step: &Step<'s>, outputs: &[&str]) -> Result<Vec<Tensor>> {
+        let pasts = self.states().map(|(state, tensor)| (state.past.name.as_str(), tensor));
+        self.session.run(&self.inputs(step).chain(pasts).collect::<Vec<_>>(), outputs)
     }
 }

@@ -53,6 +53,16 @@ impl Logits {
     }
 }
 
+/// The elements of a float16, bfloat16 or float32 tensor.
+pub fn widen(dtype: DataType, bytes: &[u8]) -> Option<Vec<f32>> {
+    let count = (dtype.is_half() || dtype == DataType::F32).then(|| bytes.len() / dtype.bytes(1))?;
+    let fill = |target: &mut [u8]| {
+        target.copy_from_slice(bytes);
+        Ok(())
+    };
+    Some(Logits::read(dtype, 1, count, fill).ok()?.values)
+}
+
 pub fn finite(values: &[f32]) -> Result<&[f32]> {
     ensure!(all_finite(values), "the logits are not finite: the weights are damaged, or fp16 overflowed");
     Ok(values)

@@ -5,6 +5,7 @@ mod commands;
 mod decoder;
 mod logits;
 mod model;
+mod progress;
 mod runtime;
 mod statistics;
 mod text;
@@ -12,7 +13,7 @@ mod text;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use commands::{ab, bench, generate, inspect, parity};
+use commands::{ab, bench, convert, eval, generate, inspect, parity};
 
 #[derive(Parser)]
 #[command(name = "nibble", version, about = "Runs language models on Nibble, through ONNX Runtime")]
@@ -29,10 +30,14 @@ enum Command {
     Bench(bench::Args),
     /// Compare tokens and logits with another provider, or with other options
     Parity(parity::Args),
-    /// Compare the speed of two sets of options or two plugin builds
+    /// Compare the speed of two sets of options, two plugin builds or two models
     Ab(ab::Args),
     /// Show what is claimed, fused and declined, and the memory needed; needs no GPU
     Inspect(inspect::Args),
+    /// Write a copy of a model whose KV cache is compressed
+    Convert(convert::Args),
+    /// Measure perplexity, the distance from a baseline model, and retrieval from a long context
+    Eval(eval::Args),
 }
 
 /// The exit status of a comparison that found a difference.
@@ -54,6 +59,8 @@ fn main() -> ExitCode {
         Command::Parity(args) => parity::run(&args).map(|agree| ExitCode::from(if agree { 0 } else { DIFFERENT })),
         Command::Ab(args) => ab::run(&args).map(succeeded),
         Command::Inspect(args) => inspect::run(&args).map(succeeded),
+        Command::Convert(args) => convert::run(&args).map(succeeded),
+        Command::Eval(args) => eval::run(&args).map(succeeded),
     };
     result.unwrap_or_else(|error| {
         eprintln!("error: {error:#}");

@@ -9,6 +9,7 @@ use serde::Serialize;
 use super::{milliseconds, steady_median};
 use crate::args::{Case, Common, Setting, Timing, count};
 use crate::decoder::Decoder;
+use crate::model::Model;
 use crate::runtime::{Plugin, Session, Stats};
 use crate::statistics::{Estimate, FEWEST_SAMPLES, median};
 
@@ -31,6 +32,9 @@ pub struct Args {
     /// The plugin library for side B [default: that of side A]
     #[arg(long, value_name = "PATH")]
     plugin_b: Option<PathBuf>,
+    /// The model for side B, such as a converted one [default: that of side A]
+    #[arg(long, value_name = "MODEL")]
+    model_b: Option<PathBuf>,
     /// Pairs of trials for each case; even, and at least 6
     #[arg(long, value_name = "N", default_value_t = 20, value_parser = count)]
     pairs: usize,
@@ -49,6 +53,7 @@ struct Report {
 
 #[derive(Serialize)]
 struct Side {
+    model: PathBuf,
     plugin: PathBuf,
     options: Vec<String>,
     stats: Stats,
@@ -91,7 +96,11 @@ pub fn run(args: &Args) -> Result<()> {
          first as often"
     );
     let model = args.common.open_model()?;
-    args.timing.check_lengths(&model, args.tokens)?;
+    let other_model = args.model_b.as_deref().map(Model::open).transpose().context("side B")?;
+    let model_b = other_model.as_ref().unwrap_or(&model);
+    let (width, width_b) = (model.signature.logits_width, model_b.signature.logits_width);
+    ensure!(width == width_b, "side A has {width} logits a token and side B has {width_b}");
+    [&model, model_b].into_iter().try_for_each(|model| args.timing.check_lengths(model, args.tokens))?;
     let (runtime, plugin_a) = args.common.start()?;
     let plugin_b = match args.plugin_b.as_deref().map(|path| Plugin::resolve(Some(path))).transpose()? {
         Some(path) if path != plugin_a.path => Plugin::register(&runtime, Some(&path), args.common.device)?,
@@ -99,7 +108,7 @@ pub fn run(args: &Args) -> Result<()> {
     };
     let (options_a, options_b) = (args.common.options_with(&args.options_a), args.common.options_with(&args.options_b));
     let a = Session::nibble(&runtime, &plugin_a, &model, &options_a).context("side A")?;
-    let mut b = Session::nibble(&runtime, &plugin_b, &model, &options_b).context("side B")?;
+    let mut b = Session::nibble(&runtime, &plugin_b, model_b, &options_b).context("side B")?;
     // ONNX Runtime gives every copy outside a session to the library that was registered first, so ids, mask and
     // logits are that library's on both sides.
     b.exchange = a.exchange.clone();
@@ -108,7 +117,7 @@ pub fn run(args: &Args) -> Result<()> {
     let cases = args.timing.cases.iter().map(compare_case).collect::<Result<_>>()?;
     let side = |plugin: Plugin, options: &[Setting], session: &Session<'_>| -> Result<Side> {
         let options = options.iter().map(Setting::to_string).collect();
-        Ok(Side { plugin: plugin.path, options, stats: session.stats()? })
+        Ok(Side { model: session.model.file.path().into(), plugin: plugin.path, options, stats: session.stats()? })
     };
     let (a, b) = (side(plugin_a, &options_a, &a)?, side(plugin_b, &options_b, &b)?);
     super::print(&Report { a, b, pairs, cases }, args.timing.json)
@@ -155,6 +164,9 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (name, side) in [("A", &self.a), ("B", &self.b)] {
             writeln!(f, "{name}: {} {}\n   {}", side.plugin.display(), side.options.join(" "), side.stats)?;
+            if self.a.model != self.b.model {
+                writeln!(f, "   {}", side.model.display())?;
+            }
         }
         let word = |identical| if identical { "identical" } else { "differ" };
         for CaseReport { case, tokens_identical, logits_identical, prefill, decode } in &self.cases {

@@ -5,7 +5,7 @@ use std::fmt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use nibble_graph::{Activation, Attribute, Graph, Node, WeightFormat};
+use nibble_graph::{Activation, Attribute, Graph, Node, WeightFormat, packed};
 use nibble_ops::Target;
 use serde::Serialize;
 
@@ -105,6 +105,10 @@ fn weight_bytes<'a>(graph: &Graph<'_>, nodes: impl Iterator<Item = &'a Node<'a>>
 
 /// A rewritten node's operator or, for a matmul, everything that it does, in order.
 fn describe(node: &Node<'_>) -> String {
+    let formats = [packed::KEY_FORMAT, packed::VALUE_FORMAT].map(|name| node.attributes.get(name));
+    if let [Some(Attribute::String(keys)), Some(Attribute::String(values))] = formats {
+        return format!("{} ({keys} keys, {values} values)", node.op_type);
+    }
     let Some(Attribute::Linear(linear)) = node.attributes.get("linear") else { return node.op_type.clone() };
     let format = match linear.format {
         WeightFormat::Quantized { bits, .. } => format!("int{bits}"),

@@ -4,6 +4,8 @@ pub mod ab;
 mod agreement;
 mod answers;
 pub mod bench;
+pub mod convert;
+pub mod eval;
 pub mod generate;
 pub mod inspect;
 mod invariance;

@@ -16,7 +16,7 @@ use tempfile::TempDir;
 
 use crate::args::Case;
 
-const CONFIG_FILE: &str = "genai_config.json";
+pub const CONFIG_FILE: &str = "genai_config.json";
 
 pub struct Model {
     pub folder: PathBuf,

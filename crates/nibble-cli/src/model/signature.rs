@@ -1,7 +1,7 @@
 //! What a decoder takes and gives. The graph is trusted wherever it says something, and the configuration elsewhere.
 
 use anyhow::{Context, Result, bail, ensure};
-use nibble_graph::{Attribute, DataType, Graph, Value, ValueId};
+use nibble_graph::{Attribute, DataType, Graph, MICROSOFT_DOMAIN, NIBBLE_DOMAIN, Value, ValueId, packed};
 
 use super::Config;
 
@@ -24,8 +24,9 @@ pub struct State {
 
 #[derive(Clone, Debug)]
 enum StateKind {
-    /// Keys or values. Attention reads the last `window` rows, and an `evicting` cache holds no others.
-    Cache { heads: usize, head_size: usize, window: Option<usize>, evicting: bool },
+    /// Keys or values, in rows of `row` elements: a head's channels, or its bytes if the cache is packed. Attention
+    /// reads the last `window` rows, and an `evicting` cache holds no others.
+    Cache { heads: usize, row: usize, window: Option<usize>, evicting: bool },
     /// A recurrence's state, with its dimensions after the batch.
     Recurrent(Vec<usize>),
 }
@@ -43,6 +44,10 @@ pub struct Signature {
     pub states: Vec<State>,
     /// Whether the graph branches, as LongRoPE does when it picks its tables by the mask's width.
     pub branches: bool,
+    /// Whether attention is an operator that only Nibble has.
+    pub packed: bool,
+    /// Whether the model computes in bfloat16. Its logits may be float32 all the same, and its cache bytes.
+    pub is_bf16: bool,
 }
 
 impl Signature {
@@ -74,6 +79,9 @@ impl Signature {
         let logits = output(decoder.name("logits"))?;
         let is_float = logits.dtype.is_half() || logits.dtype == DataType::F32;
         ensure!(is_float, "the logits are {}, not float16, bfloat16 or float32", logits.dtype);
+        let packed_nodes = || graph.nodes.iter().filter(|node| node.is(NIBBLE_DOMAIN, packed::OP_TYPE));
+        let attention = graph.nodes.iter().filter(|node| node.is(MICROSOFT_DOMAIN, "GroupQueryAttention"));
+        let queries = attention.chain(packed_nodes()).filter_map(|node| node.input(0));
         Ok(Self {
             ids: ids.with_context(|| format!("the graph has no input {}", decoder.name("input_ids")))?,
             mask,
@@ -83,13 +91,9 @@ impl Signature {
             pruned: dimension(logits, 1) == Some(1),
             states,
             branches: graph.nodes.iter().any(|node| node.is("", "If")),
+            packed: packed_nodes().next().is_some(),
+            is_bf16: graph.outputs.iter().copied().chain(queries).any(|id| graph[id].dtype == DataType::BF16),
         })
-    }
-
-    /// Whether the model computes in bfloat16. Its logits do not tell: they are often float32.
-    pub fn is_bf16(&self) -> bool {
-        let mut ports = self.states.iter().map(|state| &state.past).chain([&self.logits]);
-        ports.any(|port| port.dtype == DataType::BF16)
     }
 
     /// Whether prompts of different lengths can share their first step, padded on the right.
@@ -111,8 +115,8 @@ impl Signature {
     /// The bytes of state that a decode step reads when each sequence has `length` tokens.
     pub fn state_bytes_read(&self, batch: usize, length: usize) -> usize {
         let read = |state: &State| match state.kind {
-            StateKind::Cache { heads, head_size, window, .. } => {
-                state.past.dtype.bytes(batch * heads * length.min(window.unwrap_or(length)) * head_size)
+            StateKind::Cache { heads, row, window, .. } => {
+                state.past.dtype.bytes(batch * heads * length.min(window.unwrap_or(length)) * row)
             }
             StateKind::Recurrent(_) => state.bytes(batch, length),
         };
@@ -124,9 +128,9 @@ impl State {
     /// With room for `capacity` tokens a sequence. An evicting cache has its window, and at most `spare` rows more.
     pub fn shape(&self, batch: usize, capacity: usize, spare: usize) -> Vec<usize> {
         match self.kind {
-            StateKind::Cache { heads, head_size, window, evicting } => {
+            StateKind::Cache { heads, row, window, evicting } => {
                 let rows = window.filter(|_| evicting).map_or(capacity, |least| capacity.clamp(least, least + spare));
-                vec![batch, heads, rows, head_size]
+                vec![batch, heads, rows, row]
             }
             StateKind::Recurrent(ref dimensions) => [&[batch], &dimensions[..]].concat(),
         }
@@ -149,7 +153,7 @@ fn cache(graph: &Graph<'_>, id: ValueId, config: &Config) -> StateKind {
     };
     StateKind::Cache {
         heads: dimension(&graph[id], 1).unwrap_or(config.decoder.num_key_value_heads),
-        head_size: dimension(&graph[id], 3).unwrap_or(config.decoder.head_size),
+        row: dimension(&graph[id], 3).unwrap_or(config.decoder.head_size),
         window: positive("local_window_size"),
         evicting: positive("sliding_window_cache").is_some(),
     }

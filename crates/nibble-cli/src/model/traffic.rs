@@ -23,7 +23,7 @@ pub fn streamed_bytes(graph: &Graph<'_>) -> usize {
 fn is_table(node: &Node<'_>, slot: usize) -> bool {
     match node.op_type.as_str() {
         "Gather" | "GatherBlockQuantized" => slot != 1,
-        "GroupQueryAttention" => matches!(slot, 7 | 8),
+        "GroupQueryAttention" | "PackedAttention" => matches!(slot, 7 | 8),
         "RotaryEmbedding" | "MRotaryEmbedding" => slot != 0,
         _ => false,
     }

@@ -4,6 +4,7 @@ mod chat;
 mod requests;
 mod sampling;
 
+use std::path::Path;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -55,6 +56,30 @@ impl Tokenizer {
         let ids = encoding.map_err(anyhow::Error::from_boxed).context("cannot tokenize the prompt")?.get_ids().to_vec();
         ensure!(!ids.is_empty(), "the prompt is empty");
         Ok(ids)
+    }
+
+    /// The special tokens that go ahead of a text.
+    pub fn start(&self) -> Result<Vec<u32>> {
+        let encoding = self.inner.encode("a", true).map_err(anyhow::Error::from_boxed)?;
+        let added = encoding.get_special_tokens_mask().iter().take_while(|&&special| special == 1).count();
+        Ok(encoding.get_ids()[..added].to_vec())
+    }
+
+    /// A piece of text, with neither a template nor special tokens around it.
+    pub fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
+        let encoding = self.inner.encode_fast(text, false).map_err(anyhow::Error::from_boxed);
+        Ok(encoding.context("cannot tokenize the text")?.get_ids().to_vec())
+    }
+
+    /// A text file, without the white space at its ends.
+    pub fn encode_file(&self, path: &Path) -> Result<Vec<u32>> {
+        let text = files::read_text(path)?;
+        ensure!(!text.contains('\0'), "{} holds zero bytes, so it is not text; save it as UTF-8", path.display());
+        self.encode_plain(text.trim())
+    }
+
+    pub fn has_tokens_of(&self, other: &Self) -> bool {
+        self.inner.get_vocab(false) == other.inner.get_vocab(false)
     }
 
     pub fn decode(&self, ids: &[u32]) -> Result<String> {

@@ -1,9 +1,12 @@
-//! ONNX files: reading them into a [`Graph`], and writing the fp32 twin that serves as a reference.
+//! ONNX files: reading them into a [`Graph`], and writing the fp32 twin and models with a packed cache.
 
 mod data;
+mod pack;
+mod probe;
 mod proto;
 mod read;
 mod twin;
+mod wire;
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -11,6 +14,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use memmap2::Mmap;
+pub use pack::Packing;
+pub use probe::Probe;
 use prost::Message;
 use prost::bytes::Bytes;
 
@@ -19,6 +24,8 @@ use crate::Graph;
 /// A model file with its external data, all mapped into memory.
 pub struct OnnxFile {
     path: PathBuf,
+    /// Of the model file itself.
+    bytes: Bytes,
     model: proto::Model,
     /// By the location that tensors name.
     data_files: BTreeMap<String, Bytes>,
@@ -29,7 +36,7 @@ impl OnnxFile {
     pub fn open(path: &Path) -> Result<Self> {
         let shown = path.display();
         let bytes = map(path)?;
-        let mut model = match proto::Model::decode(bytes) {
+        let mut model = match proto::Model::decode(bytes.clone()) {
             // The opsets follow the graph, so their absence reveals a file that was cut at a field's end.
             Ok(model) if model.graph.is_some() && !model.opset_import.is_empty() => model,
             _ => bail!("{shown} is truncated or is not an ONNX model; {CURE}"),
@@ -52,7 +59,28 @@ impl OnnxFile {
             ensure!(size >= end, "{shown} is truncated: it has {size} bytes and the model needs {end}; {CURE}");
             data_files.insert(location, bytes);
         }
-        Ok(Self { path: path.to_owned(), model, data_files })
+        Ok(Self { path: path.to_owned(), bytes, model, data_files })
+    }
+
+    /// Another model on the same external data.
+    fn with_bytes(&self, bytes: Bytes) -> Result<Self> {
+        let model = proto::Model::decode(bytes.clone())?;
+        Ok(Self { path: self.path.clone(), bytes, model, data_files: self.data_files.clone() })
+    }
+
+    /// The model file, without its external data.
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    /// How many nodes have this operator, those in subgraphs and functions included.
+    pub fn count_nodes(&self, op_type: &str) -> Result<usize> {
+        let mut count = 0;
+        self.model.clone().for_each_node(&mut |node| {
+            count += usize::from(node.op_type == op_type);
+            Ok(())
+        })?;
+        Ok(count)
     }
 
     pub fn path(&self) -> &Path {

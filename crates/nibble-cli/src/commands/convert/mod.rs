@@ -1,0 +1,181 @@
+//! `nibble convert`.
+
+mod asymmetry;
+mod calibration;
+mod folder;
+mod layers;
+mod round_trip;
+
+use std::fmt;
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use calibration::Calibration;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use folder::Draft;
+use layers::Layer;
+use nibble_graph::Graph;
+use nibble_graph::onnx::{OnnxFile, Packing};
+use nibble_graph::packed::{self, CacheFormat};
+use nibble_ops::Target;
+use serde::Serialize;
+
+use crate::args::{Common, count};
+use crate::model::{CONFIG_FILE, Model, files};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    common: Common,
+    /// The folder to make
+    out: PathBuf,
+    /// The format of keys and values. Keys become q8 in a model that is known to need it
+    #[arg(long, value_name = "FORMAT", value_parser = format(), required_unless_present_all = ["keys", "values"])]
+    kv: Option<CacheFormat>,
+    /// The format of keys, whatever the model
+    #[arg(long, value_name = "FORMAT", value_parser = format())]
+    keys: Option<CacheFormat>,
+    /// The format of values
+    #[arg(long, value_name = "FORMAT", value_parser = format())]
+    values: Option<CacheFormat>,
+    /// Keep the first N and the last N attention layers in q8
+    #[arg(long, value_name = "N", value_parser = count)]
+    q8_edges: Option<usize>,
+    /// Run the model on this text, and centre and scale its keys by what it shows; needs a GPU
+    #[arg(long, value_name = "FILE")]
+    calibrate: Option<PathBuf>,
+    /// The longest sequence to calibrate for [default: the model's whole context]
+    #[arg(long, value_name = "N", value_parser = count, requires = "calibrate")]
+    context: Option<usize>,
+    /// Print one line of JSON
+    #[arg(long)]
+    json: bool,
+}
+
+fn format() -> impl TypedValueParser<Value = CacheFormat> {
+    PossibleValuesParser::new(CacheFormat::ALL.map(CacheFormat::name)).try_map(|name| name.parse())
+}
+
+#[derive(Serialize)]
+struct Report {
+    out: PathBuf,
+    format_version: i64,
+    layers: Vec<LayerReport>,
+    /// Of all layers, for one token.
+    bytes_per_token: usize,
+    original_bytes_per_token: usize,
+    notices: Vec<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+struct LayerReport {
+    keys: &'static str,
+    values: &'static str,
+    calibrated: bool,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let model = args.common.open_model()?;
+    let destination = folder::destination(&model.folder, &args.out)?;
+    let graph = model.file.graph()?;
+    let cannot = || format!("cannot convert {}", model.file.path().display());
+    let name = file_name(&model).with_context(cannot)?;
+    let layers = layers::find(&model, &graph).with_context(cannot)?;
+    let mut notices = Vec::new();
+    let mut packings = choose(args, &graph, &layers, &mut notices)?;
+    notices.extend(check(&model.file.packed(&packings)?).with_context(cannot)?);
+    let prepare = |text: &PathBuf| Calibration::prepare(&args.common, &model, text, args.context);
+    let calibration = args.calibrate.as_ref().map(prepare).transpose()?;
+
+    let draft = Draft::copy(&model.folder, &name, destination)?;
+    if Path::new(&model.config.decoder.filename) != name {
+        draft.write(CONFIG_FILE.as_ref(), config_naming(&model, &name)?.as_bytes())?;
+    }
+    if let Some(calibration) = calibration {
+        let open = |file: &OnnxFile| draft.write(&name, file.bytes()).and_then(|_| Model::open(draft.path()));
+        notices.extend(calibration.run(&graph, &layers, &mut packings, open).context("cannot calibrate")?);
+    }
+    draft.write(&name, model.file.packed(&packings)?.bytes())?;
+    Model::open(draft.path()).with_context(cannot)?;
+    draft.finish()?;
+
+    notices.iter().for_each(|notice| eprintln!("note: {notice}"));
+    super::print(&Report::new(args.out.clone(), &layers, &packings, notices)?, args.json)
+}
+
+fn choose(args: &Args, graph: &Graph<'_>, layers: &[Layer<'_>], notices: &mut Vec<String>) -> Result<Vec<Packing>> {
+    let (mut keys, values) = args.keys.or(args.kv).zip(args.values.or(args.kv)).expect("clap demands them");
+    if let Some(reason) = asymmetry::reason(graph, layers).filter(|_| keys != CacheFormat::Q8) {
+        if args.keys.is_some() {
+            notices.push(format!("{reason}, so {keys} keys may ruin this model; measure it with `nibble eval`"));
+        } else {
+            notices.push(format!("keys are q8, not {keys}, because {reason}; --keys {keys} overrides that"));
+            keys = CacheFormat::Q8;
+        }
+    }
+    let (edge, count) = (args.q8_edges.unwrap_or(0), layers.len());
+    ensure!(2 * edge < count, "--q8-edges {edge} covers all {count} attention layers; for that, use --kv q8");
+    let packing = |(index, layer): (usize, &Layer<'_>)| Packing {
+        output: layer.output.clone(),
+        head_size: layer.head_size,
+        formats: if (edge..count - edge).contains(&index) { [keys, values] } else { [CacheFormat::Q8; 2] },
+        key_transform: None,
+    };
+    Ok(layers.iter().enumerate().map(packing).collect())
+}
+
+/// Fails if Nibble declines a converted node, which no other provider can run. Others are worth a notice.
+fn check(converted: &OnnxFile) -> Result<Option<String>> {
+    let declined = nibble_engine::claim(&converted.graph()?, &[], &Target::SMALLEST)?.declined;
+    if let Some(reason) = declined.0.get(packed::OP_TYPE).and_then(|reasons| reasons.keys().next()) {
+        bail!("Nibble could not run its attention on a packed cache: {reason}");
+    }
+    Ok((!declined.0.is_empty()).then(|| format!("as in the original, Nibble declines {declined}")))
+}
+
+/// The path of the ONNX file within the folder.
+fn file_name(model: &Model) -> Result<PathBuf> {
+    let name = model.file.path().strip_prefix(&model.folder).ok();
+    let name = name.filter(|name| name.components().all(|part| matches!(part, Component::Normal(_))));
+    Ok(name.with_context(|| format!("it is outside the folder of its {CONFIG_FILE}"))?.to_owned())
+}
+
+/// The model's configuration, with another ONNX file as its decoder.
+fn config_naming(model: &Model, name: &Path) -> Result<String> {
+    let mut config: serde_json::Value = serde_json::from_str(&files::read_text(&model.folder.join(CONFIG_FILE))?)?;
+    config["model"]["decoder"]["filename"] = serde_json::to_value(name)?;
+    Ok(serde_json::to_string_pretty(&config)? + "\n")
+}
+
+impl Report {
+    fn new(out: PathBuf, layers: &[Layer<'_>], packings: &[Packing], notices: Vec<String>) -> Result<Self> {
+        let (mut bytes_per_token, mut original_bytes_per_token) = (0, 0);
+        for (layer, packing) in layers.iter().zip(packings) {
+            for format in packing.formats {
+                bytes_per_token += layer.kv_heads * format.row_bytes(layer.head_size)?;
+                original_bytes_per_token += layer.kv_heads * layer.head_size * size_of::<half::f16>();
+            }
+        }
+        let layer = |packing: &Packing| {
+            let [keys, values] = packing.formats.map(CacheFormat::name);
+            LayerReport { keys, values, calibrated: packing.key_transform.is_some() }
+        };
+        let (layers, format_version) = (packings.iter().map(layer).collect(), packed::FORMAT_VERSION);
+        Ok(Self { out, format_version, layers, bytes_per_token, original_bytes_per_token, notices })
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "wrote {}", self.out.display())?;
+        for run in self.layers.chunk_by(|a, b| a == b) {
+            let LayerReport { keys, values, calibrated } = run[0];
+            let (noun, how) =
+                (if run.len() == 1 { "layer" } else { "layers" }, if calibrated { "calibrated " } else { "" });
+            writeln!(f, "{:>6} {noun}: {how}{keys} keys, {values} values", run.len())?;
+        }
+        let (bytes, original) = (self.bytes_per_token, self.original_bytes_per_token);
+        let ratio = original as f64 / bytes as f64;
+        writeln!(f, "cache: {bytes} bytes a token in place of {original}, a ratio of {ratio:.2}")
+    }
+}

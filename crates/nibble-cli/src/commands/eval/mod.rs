@@ -1,0 +1,106 @@
+//! `nibble eval`.
+
+mod haystack;
+mod needle;
+mod perplexity;
+
+use std::fmt;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use serde::Serialize;
+
+use crate::args::{Common, count};
+use crate::decoder::PREFILL_CHUNK;
+use crate::model::Model;
+use crate::runtime::{Session, Stats};
+use crate::text::Tokenizer;
+
+const CONTEXT: usize = 2048;
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("task").args(["text", "needle"]).multiple(true).required(true))]
+pub struct Args {
+    /// Measure perplexity on this text
+    #[arg(long, value_name = "FILE")]
+    text: Option<PathBuf>,
+    /// Hide numbers in filler at five depths, and ask for them
+    #[arg(long)]
+    needle: bool,
+    /// The model to compare with, such as the one that MODEL was converted from
+    #[arg(long, value_name = "MODEL")]
+    baseline: Option<PathBuf>,
+    /// Tokens in each window of the text and in each haystack [default: 2048, or the model's context if less]
+    #[arg(long, value_name = "N", value_parser = count)]
+    context: Option<usize>,
+    /// The most tokens of the text to use [default: all]
+    #[arg(short = 'n', long, value_name = "N", value_parser = count, requires = "text")]
+    tokens: Option<usize>,
+    /// Needles at each depth
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = count, requires = "needle")]
+    trials: usize,
+    /// Chooses the needles and the filler
+    #[arg(long, value_name = "N", default_value_t = 0, requires = "needle")]
+    seed: u64,
+    /// The most tokens in one step; 1 runs the decode kernels alone
+    #[arg(long, value_name = "N", default_value_t = PREFILL_CHUNK, value_parser = count)]
+    prefill_chunk: usize,
+    /// Print one line of JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(Serialize)]
+struct Report {
+    model: PathBuf,
+    baseline: Option<PathBuf>,
+    context: usize,
+    text: Option<perplexity::Report>,
+    needle: Option<needle::Report>,
+    stats: Stats,
+    baseline_stats: Option<Stats>,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let model = args.common.open_model()?;
+    let baseline = args.baseline.as_deref().map(Model::open).transpose().context("the baseline")?;
+    let models = || [&model].into_iter().chain(&baseline);
+    let context = args.context.unwrap_or(models().map(|model| model.config.context_length).fold(CONTEXT, usize::min));
+    models().try_for_each(|model| model.check_length(context))?;
+    let tokenizer = Tokenizer::open(&model, true)?;
+    baseline.iter().try_for_each(|baseline| check_comparable(&model, &tokenizer, baseline))?;
+    let windows = args.text.as_deref().map(|path| perplexity::windows(&tokenizer, path, context, args.tokens));
+    let windows = windows.transpose()?;
+    let (start, encode) = (tokenizer.start()?, |text: &str| tokenizer.encode_plain(text));
+    let haystacks =
+        args.needle.then(|| haystack::build(&start, &encode, context, args.trials, args.seed)).transpose()?;
+
+    let (runtime, plugin) = args.common.start()?;
+    let load = |model| Session::nibble(&runtime, &plugin, model, &args.common.options);
+    let sessions = models().map(load).collect::<Result<Vec<_>>>()?;
+    let text = windows.map(|windows| perplexity::measure(&sessions, &windows, args.prefill_chunk)).transpose()?;
+    let needle = haystacks.map(|all| needle::search(&sessions, &tokenizer, &all, args.prefill_chunk)).transpose()?;
+    let (stats, baseline_stats) = (sessions[0].stats()?, sessions.get(1).map(Session::stats).transpose()?);
+    let (model, baseline) = (args.common.model.clone(), args.baseline.clone());
+    super::print(&Report { model, baseline, context, text, needle, stats, baseline_stats }, args.json)
+}
+
+fn check_comparable(model: &Model, tokenizer: &Tokenizer, baseline: &Model) -> Result<()> {
+    let (width, other) = (model.signature.logits_width, baseline.signature.logits_width);
+    ensure!(width == other, "the model has {width} logits a token and the baseline has {other}");
+    let agree = !Tokenizer::exists_for(baseline) || tokenizer.has_tokens_of(&Tokenizer::open(baseline, true)?);
+    ensure!(agree, "the model and the baseline have different tokenizers, so their logits cannot be compared");
+    Ok(())
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.model.display())?;
+        self.baseline.iter().try_for_each(|baseline| write!(f, " against {}", baseline.display()))?;
+        writeln!(f, ", with a context of {} tokens", self.context)?;
+        self.text.iter().try_for_each(|text| write!(f, "\n{text}"))?;
+        self.needle.iter().try_for_each(|needle| write!(f, "\n{needle}"))
+    }
+}
