@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from support.generation import Generation, Style, tokens
+from support.models import MIXED
 from support.program import FAILED, ORT_PACKAGE, copy_model, with_tokenizer, write_words
 
 IDS = tokens(1, 27)[0] | 2
@@ -22,7 +23,7 @@ def original(tiny, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def converted(cli, original):
-    cli.run("convert", original, original.with_name("converted"), "--kv", "turbo3")
+    cli.run("convert", original, original.with_name("converted"), *MIXED)
     return original.with_name("converted")
 
 
@@ -70,7 +71,7 @@ def test_the_figures_match_numpy(cli, original, converted, text, expected):
     assert f"{expected['kl_divergence']:.5f} nats" in printed
 
 
-@pytest.mark.parametrize("chunk", [7, CONTEXT])
+@pytest.mark.parametrize("chunk", [pytest.param(7, marks=pytest.mark.slow), CONTEXT])
 def test_a_prefill_reads_the_packed_cache_as_decode_does(cli, original, converted, text, expected, chunk):
     """A step that saw its own keys and values unpacked would have no divergence at all in a window of one step."""
     flags = ("--baseline", original, "--text", text, "--context", CONTEXT, "--prefill-chunk", chunk)

@@ -11,7 +11,7 @@ from nibble_models.key_bias import with_key_bias
 from nibble_models.shapes import SHAPES
 from support import packed
 from support.generation import Generation, Style, decode, reference_logits, tokens
-from support.models import TINY
+from support.models import MIXED, TINY
 from support.program import DIFFERENT, with_tokenizer, write_words
 
 
@@ -31,7 +31,7 @@ def relative_error(actual, expected):
 @pytest.fixture(scope="module")
 def mixed(cli, tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("mixed")
-    return convert(cli, with_tokenizer(tiny, folder / "source"), folder / "out", "--keys", "q8", "--values", "turbo3")
+    return convert(cli, with_tokenizer(tiny, folder / "source"), folder / "out", *MIXED)
 
 
 def first_outputs(nibble, folder, ids):
@@ -43,7 +43,7 @@ def first_outputs(nibble, folder, ids):
 
 def test_a_plain_session_stores_the_original_cache_packed(nibble, tiny, mixed):
     original, converted = (first_outputs(nibble, folder, tokens(1, 5)) for folder in (tiny, mixed))
-    for name, form in [("present.0.key", "q8"), ("present.0.value", "turbo3")]:
+    for name, form in [("present.0.key", "turbo3"), ("present.0.value", "turbo4")]:
         expected = packed.decode(form, packed.encode(form, original[name]), 64)
         assert relative_error(packed.decode(form, converted[name], 64), expected) < 2e-3
 
@@ -56,13 +56,17 @@ def test_a_plain_loop_follows_the_original(nibble, tiny, mixed):
     assert 0.01 < relative_error(plain, reference_logits(tiny, ids, chunks)) < 0.2
 
 
-def test_generate_bench_and_ab(cli, tiny, mixed):
+@pytest.mark.slow
+def test_generate_and_bench(cli, tiny, mixed):
     assert len(cli.run("generate", mixed, "--raw", "--prompt", "t5 t6", "--tokens", 4).stdout.split()) == 4
     original, report = (cli.report("bench", path, "1x5", "-n", 4, "--prefills", 1) for path in (tiny, mixed))
     rows = 2 * 2 * 8  # layers, KV heads, tokens
-    assert original["cases"][0]["decode_bytes"] - report["cases"][0]["decode_bytes"] == rows * (256 - 68 - 26)
+    assert original["cases"][0]["decode_bytes"] - report["cases"][0]["decode_bytes"] == rows * (256 - 26 - 36)
     assert report["stats"]["replays"] > 0
     assert report["stats"]["fallbacks"] == 0
+
+
+def test_ab_compares_two_models(cli, tiny, mixed):
     report = cli.report("ab", tiny, "1x5", "--model-b", mixed, "--pairs", 6, "--tokens", 1)
     assert not report["cases"][0]["logits_identical"]
     assert [any("packed" in name for name in report[side]["stats"]["kernels"]) for side in "ab"] == [False, True]
@@ -95,6 +99,7 @@ def divergence(cli, model, baseline, text):
     return cli.report("eval", model, "--baseline", baseline, "--text", text)["text"]["kl_divergence"]
 
 
+@pytest.mark.slow
 def test_a_key_bias_ruins_turbo_keys_and_the_automatic_rule_prevents_it(cli, seeded, tmp_path):
     ordinary = with_tokenizer(seeded(replace(TINY, kv_heads=1, qkv_bias=True)), tmp_path / "ordinary")
     biased, text = with_key_bias(ordinary, tmp_path / "biased"), write_words(tmp_path / "text", tokens(1, 16)[0])
@@ -125,7 +130,16 @@ def transform(folder, layer=0):
 )
 def test_calibration_centres_the_keys_and_stores_the_first_exactly(cli, nibble, seeded, tmp_path, form, shape):
     source, ids = with_tokenizer(seeded(replace(shape, layers=1)), tmp_path / "source"), tokens(1, 128) | 2
-    flags = ("--kv", form, "--calibrate", write_words(tmp_path / "text", ids[0]), "--context", 128)
+    flags = (
+        "--keys",
+        form,
+        "--values",
+        "turbo4",
+        "--calibrate",
+        write_words(tmp_path / "text", ids[0]),
+        "--context",
+        128,
+    )
     out = convert(cli, source, tmp_path / "out", *flags)
     assert sorted(path.name for path in out.iterdir()) == sorted(path.name for path in source.iterdir())
     mean, scale = transform(out)
@@ -170,9 +184,8 @@ def test_calibration_that_cannot_work_leaves_nothing(cli, tiny, export, tmp_path
 
 @pytest.mark.gpu
 def test_the_real_model_keeps_its_quality(cli, demo_model, tmp_path):
-    sample = tmp_path / "sample.txt"
+    sample, text = tmp_path / "sample.txt", tmp_path / "text.txt"
     sample.write_text(np.fft.__doc__)
-    text = tmp_path / "text.txt"
     text.write_text(np.polynomial.__doc__)
     flags = {"q8": ["--kv", "q8"], "plain": ["--kv", "turbo3"], "calibrated": ["--kv", "turbo3", "--calibrate", sample]}
     q8, plain, calibrated = (

@@ -17,3 +17,5 @@ DECODERS: dict[str, tuple[Shape, dict[str, Any]]] = {
 TINY = replace(SHAPES["tiny-llama"], context=1024)
 # Only a GPU runs this one in reasonable time.
 ONE_LAYER = replace(SHAPES["qwen3-8b"], layers=1, vocab=4096, context=4096)
+# For `nibble convert`. Tests that share these formats share their kernels.
+MIXED = ("--keys", "turbo3", "--values", "turbo4")

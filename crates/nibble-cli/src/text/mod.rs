@@ -71,11 +71,11 @@ impl Tokenizer {
         Ok(encoding.context("cannot tokenize the text")?.get_ids().to_vec())
     }
 
-    /// A text file, without the white space at its ends.
+    /// A text file, without the white space at its ends and with LF between its lines.
     pub fn encode_file(&self, path: &Path) -> Result<Vec<u32>> {
         let text = files::read_text(path)?;
         ensure!(!text.contains('\0'), "{} holds zero bytes, so it is not text; save it as UTF-8", path.display());
-        self.encode_plain(text.trim())
+        self.encode_plain(&text.trim().replace('\r', "\n"))
     }
 
     pub fn has_tokens_of(&self, other: &Self) -> bool {

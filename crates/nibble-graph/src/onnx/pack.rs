@@ -8,7 +8,7 @@ use prost::bytes::Bytes;
 use super::OnnxFile;
 use super::proto::{Attribute, Dimension, Graph, Model, Node, Opset, Tensor, TensorType, ValueInfo};
 use super::wire::Fields;
-use crate::packed::{self, CacheFormat};
+use crate::packed::{self, CacheFormat, PAST_SLOTS, PRESENT_SLOTS};
 use crate::{DataType, NIBBLE_DOMAIN};
 
 /// What becomes of one attention node.
@@ -41,8 +41,6 @@ mod tag {
     pub const DIMENSION_SIZE: [u32; 2] = [1, 2];
 }
 
-const PAST_SLOTS: [usize; 2] = [3, 4];
-const PRESENT_SLOTS: [usize; 2] = [1, 2];
 const KEY_MEAN_SLOT: usize = 16;
 
 impl OnnxFile {

@@ -9,6 +9,7 @@ use prost::Message;
 use super::OnnxFile;
 use super::proto::{Attribute, Graph, Node, Tensor, TensorType, Type, ValueInfo};
 use crate::DataType;
+use crate::packed::PAST_SLOTS;
 
 /// An attention node to look into.
 pub struct Probe {
@@ -20,7 +21,6 @@ pub struct Probe {
     pub positions: Option<Vec<i64>>,
 }
 
-const PAST_SLOTS: [usize; 2] = [3, 4];
 const POSITIONS_SLOT: usize = 9;
 const NORM_SLOTS: [usize; 2] = [14, 15];
 

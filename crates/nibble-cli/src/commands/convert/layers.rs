@@ -1,13 +1,12 @@
 //! Finds a model's attention nodes, and checks that their caches can be packed.
 
 use anyhow::{Context, Result, bail, ensure};
-use nibble_graph::{Attributes, Graph, MICROSOFT_DOMAIN, Node, ValueId, packed};
+use nibble_graph::packed::{self, PAST_SLOTS, PRESENT_SLOTS};
+use nibble_graph::{Attribute, Attributes, Graph, MICROSOFT_DOMAIN, Node, ValueId};
 
 use crate::model::Model;
 
 const ATTENTION: &str = "GroupQueryAttention";
-const PAST_SLOTS: [usize; 2] = [3, 4];
-const PRESENT_SLOTS: [usize; 2] = [1, 2];
 
 pub struct Layer<'g> {
     pub node: &'g Node<'g>,
@@ -58,8 +57,8 @@ impl<'g> Layer<'g> {
 
 fn check_private(graph: &Graph<'_>, owner: &Node<'_>, id: ValueId) -> Result<()> {
     let name = &graph[id].name;
-    let in_branch = |attribute: &nibble_graph::Attribute<'_>| match attribute {
-        nibble_graph::Attribute::Graph(branch) => branch.inputs.iter().any(|&input| branch[input].name == *name),
+    let in_branch = |attribute: &Attribute<'_>| match attribute {
+        Attribute::Graph(branch) => branch.inputs.iter().any(|&input| branch[input].name == *name),
         _ => false,
     };
     let reads = |node: &&Node<'_>| node.inputs.contains(&Some(id)) || node.attributes.values().any(in_branch);

@@ -15,7 +15,7 @@ fn centroids(format: CacheFormat) -> Option<&'static [f32]> {
     }
 }
 
-/// The row's scale is not rounded to 16 bits, and the codes of a padded head's zeros are dropped.
+/// The row's scale is not rounded to 16 bits.
 pub fn round_trip(format: CacheFormat, vector: &[f32]) -> Vec<f32> {
     let mut row = vector.to_vec();
     row.resize(padded_head_size(vector.len()).expect("the head size was checked"), 0.0);
