@@ -1,15 +1,13 @@
 """Whatever stops `nibble` gives one line with the cause and the cure, and never a quiet run on the CPU."""
 
 import os
-from pathlib import Path
 
 import pytest
 
-from support.program import build_library, copy_model, with_foreign_operator
+from support.program import build_library, copy_model, mock_driver, with_foreign_operator
 
 QUICK = ("--prompt-length", 1, "--tokens", 1)
 
-MOCK_DRIVER = Path(__file__).parent.parent / "crates/nibble-device/tests/mock.c"
 OLD_ORT = """
 static const void* api(unsigned version) { return 0; }
 static const char* version(void) { return "1.22.1"; }
@@ -77,14 +75,10 @@ def test_no_gpu(cli, tiny):
 
 
 @pytest.mark.parametrize(
-    ("arch", "cause", "cure"), [("75", "is sm_75", "Use an Ampere or newer GPU"), ("90", "no NVRTC", "pip install")]
+    ("arch", "cause", "cure"), [(75, "is sm_75", "Use an Ampere or newer GPU"), (90, "no NVRTC", "pip install")]
 )
 def test_too_old_a_gpu_or_no_nvrtc(cli, tiny, tmp_path, arch, cause, cure):
-    for name in ("libcuda.so", "libcuda.so.1"):
-        build_library(tmp_path / name, f"#define NVRTC_MAJOR 0\n{MOCK_DRIVER.read_text()}")
-    machine = {"MOCK_INIT": "0", "MOCK_DRIVER": "13000", "MOCK_GPUS": "1", "MOCK_ARCH": arch}
-    paths = {"LD_LIBRARY_PATH": str(tmp_path), "NVRTC_DYLIB_PATH": str(tmp_path)}
-    message = cli.error("parity", tiny, env={"NIBBLE_DEVICE": "", **machine, **paths})
+    message = cli.error("parity", tiny, env=mock_driver(tmp_path, arch))
     assert cause in message
     assert cure in message
 

@@ -13,6 +13,7 @@ import onnx
 import onnxruntime as ort
 
 ORT_PACKAGE = Path(ort.__file__).parent
+MOCK_DRIVER = Path(__file__).parents[2] / "crates/nibble-device/tests/mock.c"
 DIFFERENT, FAILED = 1, 2
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }} {{ m.content }} {% endfor %}t9"
 
@@ -96,3 +97,11 @@ def build_library(path: Path, source: str) -> Path:
     command = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", str(path)]
     subprocess.run(command, input=source, text=True, check=True)
     return path
+
+
+def mock_driver(folder: Path, arch: int) -> dict[str, str]:
+    """The variables of a machine with one GPU, a driver for CUDA 13 and no NVRTC."""
+    library = build_library(folder / "libcuda.so", f"#define NVRTC_MAJOR 0\n{MOCK_DRIVER.read_text()}")
+    shutil.copy(library, folder / "libcuda.so.1")
+    machine = {"MOCK_INIT": "0", "MOCK_DRIVER": "13000", "MOCK_GPUS": "1", "MOCK_ARCH": str(arch), "NIBBLE_DEVICE": ""}
+    return machine | dict.fromkeys(["LD_LIBRARY_PATH", "NVRTC_DYLIB_PATH", "CUBLASLT_DYLIB_PATH"], str(folder))

@@ -1,6 +1,7 @@
 //! Arguments that several commands share.
 
 use std::fmt;
+use std::ops::Deref;
 use std::path::PathBuf;
 use std::str::FromStr;
 
@@ -12,8 +13,15 @@ use crate::runtime::{Plugin, Runtime};
 
 #[derive(clap::Args)]
 pub struct Common {
-    /// An onnxruntime-genai model folder, or the .onnx file in it
+    /// An onnxruntime-genai model folder, the .onnx file in it, or a Hugging Face repository: OWNER/NAME[/FOLDER]
     pub model: PathBuf,
+    #[command(flatten)]
+    setup: Setup,
+}
+
+/// What a model runs on.
+#[derive(clap::Args)]
+pub struct Setup {
     /// A provider option; may be repeated
     #[arg(short, long = "option", value_name = "KEY=VALUE")]
     pub options: Vec<Setting>,
@@ -32,7 +40,17 @@ impl Common {
     pub fn open_model(&self) -> Result<Model> {
         Model::open(&self.model)
     }
+}
 
+impl Deref for Common {
+    type Target = Setup;
+
+    fn deref(&self) -> &Setup {
+        &self.setup
+    }
+}
+
+impl Setup {
     pub fn start(&self) -> Result<(Runtime, Plugin)> {
         let runtime = Runtime::load(self.ort.as_deref())?;
         let plugin = Plugin::register(&runtime, self.plugin.as_deref(), self.device)?;

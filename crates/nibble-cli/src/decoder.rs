@@ -10,6 +10,7 @@ use serde::Serialize;
 
 use crate::logits::Logits;
 use crate::model::{Port, ROWS_BEYOND_WINDOW, Signature, State};
+use crate::progress;
 use crate::runtime::{Binding, Location, Session, Tensor};
 
 /// The ways in which programs call a decoder.
@@ -79,6 +80,19 @@ impl<'s> Decoder<'s> {
         recurrent.try_for_each(|(_, tensor)| tensor.zero())
     }
 
+    /// Takes a single sequence back to its first `length` tokens, or to its start if the state cannot go back, and
+    /// returns the length that it has then. The buffers of its prefill steps go, as later prompts have other sizes.
+    pub fn rewind(&mut self, length: usize) -> Result<usize> {
+        assert!(self.batch == 1 && length <= self.lengths[0], "one sequence goes back");
+        self.steps.retain(|&tokens, _| tokens == 1);
+        self.logits = None;
+        match length == self.lengths[0] || self.style != Style::Plain && self.signature.can_rewind() {
+            true => self.lengths[0] = length,
+            false => self.reset()?,
+        }
+        Ok(self.lengths[0])
+    }
+
     /// Feeds the first prompts, a row each, and returns the time spent in ONNX Runtime. Their lengths may differ if
     /// the model [`Signature::takes_padding`].
     ///
@@ -123,6 +137,7 @@ impl<'s> Decoder<'s> {
         };
         self.write_inputs(&mut step, ids)?;
 
+        let _busy = progress::busy("running the model");
         let start = Instant::now();
         self.logits = Some(match &step.bound {
             Some((binding, logits)) => binding.run().map(|()| logits.clone())?,

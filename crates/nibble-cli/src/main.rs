@@ -3,6 +3,7 @@
 mod args;
 mod commands;
 mod decoder;
+mod hub;
 mod logits;
 mod model;
 mod progress;
@@ -13,7 +14,7 @@ mod text;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use commands::{ab, bench, convert, eval, generate, inspect, parity};
+use commands::{ab, bench, chat, convert, doctor, eval, generate, inspect, parity};
 
 #[derive(Parser)]
 #[command(name = "nibble", version, about = "Runs language models on Nibble, through ONNX Runtime")]
@@ -26,6 +27,10 @@ struct Cli {
 enum Command {
     /// Answer a prompt
     Generate(generate::Args),
+    /// Talk with a model, over several turns
+    Chat(chat::Args),
+    /// Check the driver, GPU, NVRTC, ONNX Runtime and cache folder, and run a tiny model
+    Doctor(doctor::Args),
     /// Time prefill and decode
     Bench(bench::Args),
     /// Compare tokens and logits with another provider, or with other options
@@ -40,7 +45,7 @@ enum Command {
     Eval(eval::Args),
 }
 
-/// The exit status of a comparison that found a difference.
+/// The exit status of a comparison that found a difference, or a check that failed.
 const DIFFERENT: u8 = 1;
 /// The exit status of every error, as of clap's usage errors.
 const FAILED: u8 = 2;
@@ -53,10 +58,13 @@ fn main() -> ExitCode {
         libc::signal(libc::SIGPIPE, libc::SIG_DFL);
     }
     let succeeded = |()| ExitCode::SUCCESS;
+    let judged = |passed| ExitCode::from(if passed { 0 } else { DIFFERENT });
     let result = match Cli::parse().command {
         Command::Generate(args) => generate::run(&args).map(succeeded),
+        Command::Chat(args) => chat::run(&args).map(succeeded),
+        Command::Doctor(args) => doctor::run(&args).map(judged),
         Command::Bench(args) => bench::run(&args).map(succeeded),
-        Command::Parity(args) => parity::run(&args).map(|agree| ExitCode::from(if agree { 0 } else { DIFFERENT })),
+        Command::Parity(args) => parity::run(&args).map(judged),
         Command::Ab(args) => ab::run(&args).map(succeeded),
         Command::Inspect(args) => inspect::run(&args).map(succeeded),
         Command::Convert(args) => convert::run(&args).map(succeeded),

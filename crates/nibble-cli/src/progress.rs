@@ -1,6 +1,94 @@
-//! Progress bars on standard error. They show only on a terminal, and vanish when dropped.
+//! Shows long work on standard error, if that is a terminal. Bars and spinners vanish when they are dropped.
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use std::io::{self, IsTerminal, Write};
+use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle, WeakProgressBar};
+
+/// Work that takes less is not shown.
+const PATIENCE: Duration = Duration::from_millis(300);
+const TICK: Duration = Duration::from_millis(100);
+
+/// How many compilations of kernels have started, and how many have finished.
+type Compilations = Box<dyn Fn() -> (usize, usize) + Send>;
+
+struct Screen {
+    work: Option<(&'static str, Instant)>,
+    spinner: Option<ProgressBar>,
+    /// A bar says more than a spinner, and has the line while it lives.
+    bar: Option<WeakProgressBar>,
+    /// Whether the cursor is behind streamed text, which a spinner would overwrite.
+    within_line: bool,
+    compilations: Option<Compilations>,
+}
+
+fn screen() -> MutexGuard<'static, Screen> {
+    static SCREEN: Mutex<Screen> =
+        Mutex::new(Screen { work: None, spinner: None, bar: None, within_line: false, compilations: None });
+    SCREEN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// While this lives, a spinner names the work. It costs little enough to be made for each step.
+#[must_use]
+pub struct Busy {
+    outer: Option<(&'static str, Instant)>,
+}
+
+pub fn busy(work: &'static str) -> Busy {
+    static TICKER: Once = Once::new();
+    TICKER.call_once(|| {
+        if io::stderr().is_terminal() {
+            thread::spawn(|| {
+                loop {
+                    thread::sleep(TICK);
+                    screen().tick();
+                }
+            });
+        }
+    });
+    Busy { outer: screen().work.replace((work, Instant::now())) }
+}
+
+impl Drop for Busy {
+    fn drop(&mut self) {
+        let mut screen = screen();
+        (screen.work, screen.spinner) = (self.outer, None);
+    }
+}
+
+impl Screen {
+    fn tick(&mut self) {
+        let taken = self.within_line || self.bar.as_ref().is_some_and(|bar| bar.upgrade().is_some());
+        let due = self.work.filter(|(_, start)| start.elapsed() >= PATIENCE && !taken);
+        let Some((work, start)) = due else { return };
+        let spinner = self.spinner.get_or_insert_with(|| {
+            styled(ProgressBar::new_spinner().with_elapsed(start.elapsed()), "{spinner} {wide_msg} {elapsed}")
+        });
+        spinner.set_message(match self.compilations.as_ref().map(|count| count()) {
+            Some((started, finished)) if started > finished => {
+                format!("{work}: compiling kernels for the cache ({finished} done)")
+            }
+            _ => work.into(),
+        });
+        spinner.tick();
+    }
+}
+
+pub fn watch_compilations(count: impl Fn() -> (usize, usize) + Send + 'static) {
+    screen().compilations = Some(Box::new(count));
+}
+
+/// Writes a piece of an answer to standard output at once.
+pub fn stream(text: &str) -> io::Result<()> {
+    let mut output = io::stdout();
+    if !text.is_empty() {
+        screen().within_line = output.is_terminal() && !text.ends_with('\n');
+    }
+    output.write_all(text.as_bytes())?;
+    output.flush()
+}
 
 pub fn bytes(title: &'static str, total: u64) -> ProgressBar {
     bar(title, total, "{decimal_bytes} of {decimal_total_bytes}")
@@ -11,9 +99,14 @@ pub fn tokens(title: &'static str, total: usize) -> ProgressBar {
 }
 
 fn bar(title: &'static str, total: u64, amount: &str) -> ProgressBar {
-    let style = ProgressStyle::with_template(&format!("{{msg}} {{wide_bar}} {amount}, {{eta}} left"));
-    let bar = ProgressBar::new(total).with_style(style.expect("the template is valid"));
-    let bar = bar.with_message(title).with_finish(ProgressFinish::AndClear);
+    let template = format!("{{msg}} {{wide_bar}} {amount}, {{eta}} left");
+    let bar = styled(ProgressBar::new(total), &template).with_message(title);
+    screen().bar = Some(bar.downgrade());
     bar.tick();
     bar
+}
+
+fn styled(bar: ProgressBar, template: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(template).expect("the templates are valid");
+    bar.with_style(style).with_finish(ProgressFinish::AndClear)
 }

@@ -6,6 +6,7 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Once;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{fs, io};
 
 use anyhow::Result;
@@ -14,6 +15,15 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use crate::KernelSpec;
 use crate::sources::File;
+
+static STARTED: AtomicUsize = AtomicUsize::new(0);
+static FINISHED: AtomicUsize = AtomicUsize::new(0);
+
+/// How many compilations this process has started, and how many of those have ended.
+pub fn compilations() -> (usize, usize) {
+    let finished = FINISHED.load(Ordering::SeqCst);
+    (STARTED.load(Ordering::SeqCst), finished)
+}
 
 /// A [`KernelSpec`] and the architecture that it is written for, in a form that can be stored.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -70,7 +80,10 @@ impl Recipe<'_> {
         if let Some(bytes) = read_intact(&path) {
             return Ok(Binary { bytes, path: Some(path) });
         }
-        let bytes = build()?;
+        STARTED.fetch_add(1, Ordering::SeqCst);
+        let built = build();
+        FINISHED.fetch_add(1, Ordering::SeqCst);
+        let bytes = built?;
         let stored = self.store(folder, &path, &bytes).inspect_err(|error| {
             static WARNING: Once = Once::new();
             WARNING.call_once(|| {

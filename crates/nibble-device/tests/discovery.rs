@@ -69,6 +69,8 @@ fn each_lack_has_its_own_message() {
     check(&[("NVRTC_DYLIB_PATH", "toolkit/lib64/libnvrtc.so.12")], ["ordinal: 0", "NVRTC 12.1"]);
     let wheel = "venv/lib/python3.12/site-packages/nvidia/cu13/lib";
     check(&[("MOCK_DRIVER", "12080"), ("NVRTC_DYLIB_PATH", wheel)], ["newer than the NVIDIA driver", "nvrtc-cu12"]);
+    let site = root.path().join("venv/lib/python3.12/site-packages");
+    check(&[("VIRTUAL_ENV", ""), ("PYTHONPATH", site.to_str().unwrap())], ["ordinal: 0", "NVRTC 13.1"]);
     // The search goes past an NVRTC that is too new.
     check(&[("MOCK_DRIVER", "12080"), ("CUDA_HOME", "toolkit")], ["ordinal: 0", "NVRTC 12.1"]);
 }

@@ -27,6 +27,13 @@ unsafe extern "C" fn nibble_last_error(buffer: *mut c_char, capacity: usize) -> 
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn nibble_compilations(started: Option<&mut usize>, finished: Option<&mut usize>) {
+    let counts = nibble_device::cache::compilations();
+    started.into_iter().for_each(|started| *started = counts.0);
+    finished.into_iter().for_each(|finished| *finished = counts.1);
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn nibble_read_speed(ordinal: c_int) -> f64 {
     let measure = || {
         let offer = Offer::all()?.into_iter().find(|offer| Ok(offer.ordinal) == ordinal.try_into());

@@ -1,6 +1,6 @@
 //! `nibble generate`.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 use std::time::Instant;
 
@@ -11,6 +11,7 @@ use super::steady_median;
 use crate::args::{Common, count};
 use crate::decoder::PREFILL_CHUNK;
 use crate::model::Model;
+use crate::progress;
 use crate::runtime::Session;
 use crate::text::{Request, Sampler, Sampling, Tokenizer, read_requests};
 
@@ -75,8 +76,7 @@ pub fn run(args: &Args) -> Result<()> {
     let streams = args.prompts.is_none() && !args.logprobs;
     let mut emit = |token| {
         if streams {
-            print!("{}", text_of(token)?.unwrap_or_default());
-            io::stdout().flush()?;
+            progress::stream(&text_of(token)?.unwrap_or_default())?;
         }
         Ok(())
     };

@@ -14,7 +14,7 @@ use crate::model::Model;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// An onnxruntime-genai model folder, or any .onnx file
+    /// An onnxruntime-genai model folder, any .onnx file, or a Hugging Face repository
     model: PathBuf,
     /// Sequences to size the cache for
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = count)]

@@ -15,6 +15,7 @@ pub use signature::{Port, ROWS_BEYOND_WINDOW, Signature, State};
 use tempfile::TempDir;
 
 use crate::args::Case;
+use crate::{hub, progress};
 
 pub const CONFIG_FILE: &str = "genai_config.json";
 
@@ -29,7 +30,7 @@ pub struct Model {
 }
 
 impl Model {
-    /// `path` is the folder, the ONNX file or `genai_config.json`.
+    /// `path` is the folder, the ONNX file, `genai_config.json`, or a name on the Hugging Face Hub.
     pub fn open(path: &Path) -> Result<Self> {
         let (folder, named_file) = locate(path)?;
         let config = read_config(&folder)?;
@@ -39,6 +40,7 @@ impl Model {
 
     /// Opens a decoder, or any ONNX file that `path` names and no configuration describes as one.
     pub fn open_any(path: &Path) -> Result<(OnnxFile, Option<(Signature, Config)>)> {
+        let path = &hub::resolve(path)?;
         match (Self::open(path), locate(path)?) {
             (Ok(model), _) => Ok((model.file, Some((model.signature, model.config)))),
             (Err(_), (_, Some(file))) => Ok((OnnxFile::open(&file)?, None)),
@@ -48,6 +50,7 @@ impl Model {
 
     /// The same model as ONNX Runtime's CPU provider can run it, in a temporary folder that goes when it is dropped.
     pub fn fp32_twin(&self) -> Result<Self> {
+        let _busy = progress::busy("writing the fp32 twin");
         let temporary = TempDir::with_prefix("nibble-twin-").context("cannot make a temporary folder; set TMPDIR")?;
         let path = temporary.path().join("model.onnx");
         self.file.write_fp32_twin(&path)?;
@@ -86,9 +89,7 @@ impl Model {
 /// The folder, and the ONNX file if `path` names one. Links are not resolved: in the Hugging Face cache they lead
 /// away from the folder.
 fn locate(path: &Path) -> Result<(PathBuf, Option<PathBuf>)> {
-    let shown = path.display();
-    ensure!(path.exists(), "{shown} does not exist; give an onnxruntime-genai model folder or the .onnx file in it");
-    let path = std::path::absolute(path)?;
+    let path = std::path::absolute(hub::resolve(path)?)?;
     if path.is_dir() {
         return Ok((path, None));
     }

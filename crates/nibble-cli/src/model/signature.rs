@@ -98,8 +98,13 @@ impl Signature {
 
     /// Whether prompts of different lengths can share their first step, padded on the right.
     pub fn takes_padding(&self) -> bool {
+        !self.pruned && self.can_rewind()
+    }
+
+    /// Whether every token keeps rows of its own, which a shorter mask hides again.
+    pub fn can_rewind(&self) -> bool {
         let keeps_rows = |state: &State| matches!(state.kind, StateKind::Cache { evicting: false, .. });
-        self.mask.is_some() && !self.pruned && self.states.iter().all(keeps_rows)
+        self.mask.is_some() && self.states.iter().all(keeps_rows)
     }
 
     /// The bytes of all state with room for `capacity` tokens a sequence.

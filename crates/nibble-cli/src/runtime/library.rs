@@ -44,7 +44,8 @@ pub fn open(path: &Path) -> Result<&'static Library> {
     Ok(Box::leak(Box::new(library)))
 }
 
-pub fn check_version(path: &Path) -> Result<()> {
+/// Returns the version.
+pub fn check_version(path: &Path) -> Result<String> {
     let library = open(path).map_err(|error| anyhow!("{error:#}; {CURE}"))?;
     let shown = path.display();
     // SAFETY: this is the signature of `OrtGetApiBase` in every version, and both results are static.
@@ -58,7 +59,7 @@ pub fn check_version(path: &Path) -> Result<()> {
         is_supported(&version),
         "ONNX Runtime {version} at {shown} is too old: Nibble needs {major}.{minor} or later; {CURE}"
     );
-    Ok(())
+    Ok(version.into())
 }
 
 fn is_supported(version: &str) -> bool {

@@ -7,7 +7,7 @@ mod session;
 mod stats;
 mod tensor;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
@@ -19,6 +19,8 @@ pub use stats::Stats;
 pub use tensor::{Location, Tensor};
 
 pub struct Runtime {
+    pub path: PathBuf,
+    pub version: String,
     environment: Environment,
 }
 
@@ -26,12 +28,12 @@ impl Runtime {
     /// Loads ONNX Runtime, from `path` if given. Once in a process.
     pub fn load(path: Option<&Path>) -> Result<Self> {
         let library = library::find(path)?;
-        library::check_version(&library)?;
+        let version = library::check_version(&library)?;
         let builder = ort::init_from(&library).map_err(|error| anyhow!("{error}"))?;
         let environment =
             builder.with_name("nibble").with_telemetry(false).with_logger(Arc::new(log::record)).build()?;
         environment.set_log_level(LogLevel::Warning);
-        Ok(Self { environment })
+        Ok(Self { path: library, version, environment })
     }
 }
 

@@ -8,6 +8,7 @@ use ort::device::Device;
 use ort::environment::Environment;
 
 use super::{Runtime, Stats, library, log};
+use crate::progress;
 
 const FILE_NAME: &str = "libnibble_ep.so";
 
@@ -20,33 +21,57 @@ pub struct Plugin {
     environment: Environment,
     /// Among the environment's devices. Two builds offer devices of one name, so only the order tells them apart.
     device_index: usize,
+    exports: Exports,
+}
+
+#[derive(Clone)]
+struct Exports {
     stats_json: TextFunction,
     last_error: TextFunction,
     read_speed: unsafe extern "C" fn(c_int) -> f64,
+}
+
+impl Exports {
+    fn load(path: &Path) -> Result<Self> {
+        let library = library::open(path)?;
+        let foreign = |_| anyhow!("{} is not Nibble's plugin; give --plugin the path of {FILE_NAME}", path.display());
+        // SAFETY: the plugin exports these names with these signatures, and it is never unloaded.
+        unsafe {
+            // An older build, as `ab` may be given, lacks this one.
+            if let Ok(count) = library.get::<unsafe extern "C" fn(&mut usize, &mut usize)>(b"nibble_compilations") {
+                progress::watch_compilations(move || {
+                    let (mut started, mut finished) = (0, 0);
+                    count(&mut started, &mut finished);
+                    (started, finished)
+                });
+            }
+            Ok(Self {
+                stats_json: *library.get(b"nibble_stats_json").map_err(foreign)?,
+                last_error: *library.get(b"nibble_last_error").map_err(foreign)?,
+                read_speed: *library.get(b"nibble_read_speed").map_err(foreign)?,
+            })
+        }
+    }
 }
 
 impl Plugin {
     /// Registers the library at `path`, or the one beside this program, and picks one of the devices that it offers.
     pub fn register(runtime: &Runtime, path: Option<&Path>, device: usize) -> Result<Self> {
         let path = Self::resolve(path)?;
-        let library = library::open(&path)?;
-        let foreign = |_| anyhow!("{} is not Nibble's plugin; give --plugin the path of {FILE_NAME}", path.display());
-        // SAFETY: the plugin exports these names with these signatures, and it is never unloaded.
-        let (stats_json, last_error, read_speed) = unsafe {
-            (
-                *library.get::<TextFunction>(b"nibble_stats_json").map_err(foreign)?,
-                *library.get::<TextFunction>(b"nibble_last_error").map_err(foreign)?,
-                *library.get(b"nibble_read_speed").map_err(foreign)?,
-            )
-        };
-
+        let exports = Exports::load(&path)?;
         let environment = runtime.environment.clone();
         let first = environment.devices().count();
         environment.register_ep_library(format!("nibble{first}"), &path).map_err(log::explain)?;
         let offered = environment.devices().count() - first;
-        ensure!(offered > 0, "Nibble has no device to run on: {}", read_text(last_error));
+        ensure!(offered > 0, "Nibble has no device to run on: {}", read_text(exports.last_error));
         ensure!(device < offered, "there is no device {device}: Nibble found {offered}, numbered from 0");
-        Ok(Self { path, environment, device_index: first + device, stats_json, last_error, read_speed })
+        Ok(Self { path, environment, device_index: first + device, exports })
+    }
+
+    /// Loads the library without ONNX Runtime, and returns its real path.
+    pub fn check(path: Option<&Path>) -> Result<PathBuf> {
+        let path = Self::resolve(path)?;
+        Exports::load(&path).map(|_| path)
     }
 
     /// The library's real path.
@@ -67,14 +92,14 @@ impl Plugin {
     /// The bytes a second that the device reads, measured now.
     pub fn read_speed(&self) -> Result<f64> {
         // SAFETY: the function takes any ordinal.
-        let speed = unsafe { (self.read_speed)(self.device().memory_info(false).device_id()) };
-        ensure!(speed > 0.0, "cannot measure the device's read speed: {}", read_text(self.last_error));
+        let speed = unsafe { (self.exports.read_speed)(self.device().memory_info(false).device_id()) };
+        ensure!(speed > 0.0, "cannot measure the device's read speed: {}", read_text(self.exports.last_error));
         Ok(speed)
     }
 
     /// The statistics of this library's live sessions, oldest first.
     pub(super) fn stats(&self) -> Result<Vec<Stats>> {
-        serde_json::from_str(&read_text(self.stats_json)).context("cannot read the plugin's statistics")
+        serde_json::from_str(&read_text(self.exports.stats_json)).context("cannot read the plugin's statistics")
     }
 }
 

@@ -14,6 +14,7 @@ use ort::value::DynTensor;
 use super::{Location, Plugin, Runtime, Stats, Tensor, call, log, tensor};
 use crate::args::Setting;
 use crate::model::Model;
+use crate::progress;
 
 pub struct Session<'m> {
     pub model: &'m Model,
@@ -74,7 +75,7 @@ impl<'m> Session<'m> {
     }
 
     fn load(runtime: &Runtime, mut builder: SessionBuilder, model: &'m Model, gpu: Option<MemoryInfo>) -> Result<Self> {
-        let path = model.file.path();
+        let (path, _busy) = (model.file.path(), progress::busy("loading the model"));
         let inner = builder.commit_from_file(path).map_err(log::explain);
         let inner = inner.with_context(|| format!("cannot load {}", path.display()))?;
         let host = Location::new(&runtime.environment, Allocator::default());

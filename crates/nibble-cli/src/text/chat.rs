@@ -10,6 +10,31 @@ use serde_json::Value;
 
 use crate::model::files;
 
+#[derive(Clone)]
+pub struct Message {
+    role: &'static str,
+    content: String,
+}
+
+impl Message {
+    pub fn system(text: &str) -> Self {
+        Self { role: "system", content: text.into() }
+    }
+
+    pub fn user(text: &str) -> Self {
+        Self { role: "user", content: text.into() }
+    }
+
+    pub fn assistant(text: &str) -> Self {
+        Self { role: "assistant", content: text.into() }
+    }
+
+    /// A conversation's first question.
+    pub(super) fn opening(system: Option<&str>, prompt: &str) -> Vec<Self> {
+        system.map(Self::system).into_iter().chain([Self::user(prompt)]).collect()
+    }
+}
+
 pub struct ChatTemplate {
     source: String,
     /// Such as `bos_token`, with its text.
@@ -49,8 +74,8 @@ impl ChatTemplate {
         Self { source, special_tokens }
     }
 
-    /// The text that asks the model to answer `prompt`.
-    pub fn render(&self, system: Option<&str>, prompt: &str) -> Result<String> {
+    /// The text that asks the model for the next message.
+    pub fn render(&self, messages: &[Message]) -> Result<String> {
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
@@ -61,10 +86,9 @@ impl ChatTemplate {
         for (name, text) in &self.special_tokens {
             environment.add_global(name.clone(), text.clone());
         }
-        let turns = system.map(|text| ("system", text)).into_iter().chain([("user", prompt)]);
-        let messages: Vec<_> = turns.map(|(role, content)| context! { role, content }).collect();
+        let messages: Vec<_> = messages.iter().map(|m| context! { role => m.role, content => &*m.content }).collect();
         let variables = context! { messages, add_generation_prompt => true, tools => (), documents => () };
-        environment.render_str(&self.source, variables).context("the chat template failed (--raw skips it)")
+        environment.render_str(&self.source, variables).context("the chat template failed (`generate --raw` skips it)")
     }
 }
 
@@ -103,7 +127,7 @@ mod tests {
 
     fn render(source: &str, system: Option<&str>) -> Result<String> {
         let config = json!({"bos_token": {"content": "<s>"}, "eos_token": "</s>", "add_bos_token": true});
-        ChatTemplate::new(source, &config).render(system, " a<b ")
+        ChatTemplate::new(source, &config).render(&Message::opening(system, " a<b "))
     }
 
     #[test]

@@ -9,6 +9,7 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use chat::ChatTemplate;
+pub use chat::Message;
 pub use requests::{Request, read_requests};
 pub use sampling::{Sampler, Sampling};
 
@@ -45,14 +46,21 @@ impl Tokenizer {
     }
 
     pub fn encode(&self, system: Option<&str>, prompt: &str) -> Result<Vec<u32>> {
-        let encoding = match &self.template {
-            // A template writes the special tokens itself.
-            Some(template) => self.inner.encode(template.render(system, prompt)?, false),
-            None => {
-                ensure!(system.is_none(), "the model has no chat template, so --system has no place in its prompt");
-                self.inner.encode(prompt, true)
-            }
-        };
+        if self.has_template() {
+            return self.encode_chat(&Message::opening(system, prompt));
+        }
+        ensure!(system.is_none(), "the model has no chat template, so --system has no place in its prompt");
+        self.encode_text(prompt, true)
+    }
+
+    pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
+        let template = self.template.as_ref().context("the model has no chat template")?;
+        // A template writes the special tokens itself.
+        self.encode_text(&template.render(messages)?, false)
+    }
+
+    fn encode_text(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        let encoding = self.inner.encode(text, add_special_tokens);
         let ids = encoding.map_err(anyhow::Error::from_boxed).context("cannot tokenize the prompt")?.get_ids().to_vec();
         ensure!(!ids.is_empty(), "the prompt is empty");
         Ok(ids)

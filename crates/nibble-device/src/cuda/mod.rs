@@ -16,6 +16,7 @@ mod kernel;
 mod nvrtc;
 mod products;
 mod search;
+mod survey;
 mod transfer;
 
 use std::collections::BTreeMap;
@@ -26,6 +27,7 @@ use anyhow::{Context, Result, bail};
 use crate::Device;
 pub use driver::GpuSummary;
 pub use nvrtc::{Compiled, Nvrtc};
+pub use survey::Survey;
 
 /// The GPUs that Nibble can use, at least one. Makes no context. The error names the cause and the cure.
 pub fn gpus() -> Result<Vec<GpuSummary>> {
@@ -53,12 +55,17 @@ pub fn open(ordinal: usize) -> Result<Arc<dyn Device>> {
     Ok(opened.entry(ordinal).or_insert(device).clone())
 }
 
-/// The compiler for a GPU, or why it cannot be used.
-fn admit(gpu: &GpuSummary, driver: driver::Version) -> Result<&'static Nvrtc> {
-    let GpuSummary { ordinal, name, arch, .. } = gpu;
+fn check_age(GpuSummary { ordinal, name, arch, .. }: &GpuSummary) -> Result<()> {
     if *arch < 80 {
         bail!("GPU {ordinal} ({name}) is sm_{arch}, but Nibble needs sm_80 or later. Use an Ampere or newer GPU");
     }
+    Ok(())
+}
+
+/// The compiler for a GPU, or why it cannot be used.
+fn admit(gpu: &GpuSummary, driver: driver::Version) -> Result<&'static Nvrtc> {
+    check_age(gpu)?;
+    let GpuSummary { ordinal, name, arch, .. } = gpu;
     let nvrtc = Nvrtc::find(Some(driver.major))?;
     if !nvrtc.supports(*arch) {
         bail!("{nvrtc} is too old for GPU {ordinal} ({name}), which is sm_{arch}. {}", nvrtc::cure(Some(driver.major)));

@@ -34,6 +34,7 @@ impl Sought {
             return if path.is_dir() { self.libraries_in([path]) } else { vec![path] };
         }
         let mut sites = sites_in_maps(&String::from_utf8_lossy(&fs::read("/proc/self/maps").unwrap_or_default()));
+        sites.extend(variable("PYTHONPATH").iter().flat_map(env::split_paths).filter(|site| site.is_absolute()));
         let python = env::current_exe().ok().filter(|program| has_prefix(program, "python"));
         let python_prefix = python.and_then(|program| Some(program.parent()?.parent()?.to_owned()));
         for prefix in [variable("VIRTUAL_ENV"), python_prefix].into_iter().flatten() {

@@ -5,6 +5,7 @@ mod pack;
 mod probe;
 mod proto;
 mod read;
+pub mod sample;
 mod twin;
 mod wire;
 
@@ -34,23 +35,8 @@ pub struct OnnxFile {
 impl OnnxFile {
     /// Opens a model and checks that its external data is whole. No weight is read.
     pub fn open(path: &Path) -> Result<Self> {
-        let shown = path.display();
         let bytes = map(path)?;
-        let mut model = match proto::Model::decode(bytes.clone()) {
-            // The opsets follow the graph, so their absence reveals a file that was cut at a field's end.
-            Ok(model) if model.graph.is_some() && !model.opset_import.is_empty() => model,
-            _ => bail!("{shown} is truncated or is not an ONNX model; {CURE}"),
-        };
-
-        let mut needed = BTreeMap::<String, usize>::new();
-        model.for_each_tensor(&mut |tensor| {
-            if let Some(place) = data::ExternalPlace::of(tensor).with_context(|| format!("{shown} is damaged"))? {
-                let end = needed.entry(place.location).or_default();
-                *end = place.range.end.max(*end);
-            }
-            Ok(())
-        })?;
-
+        let (model, needed) = decode(path, bytes.clone())?;
         let mut data_files = BTreeMap::new();
         for (location, end) in needed {
             let data_path = path.with_file_name(&location);
@@ -83,6 +69,11 @@ impl OnnxFile {
         Ok(count)
     }
 
+    /// The files of external data that a model names, relative to its folder. They need not exist.
+    pub fn data_locations(path: &Path) -> Result<Vec<String>> {
+        Ok(decode(path, map(path)?)?.1.into_keys().collect())
+    }
+
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -93,6 +84,26 @@ impl OnnxFile {
         let graph = self.model.graph.as_ref().expect("checked when the file was opened");
         read::graph(self, graph, None).with_context(|| format!("{} is damaged", self.path.display()))
     }
+}
+
+/// The model, and how many bytes it needs of each file of external data.
+fn decode(path: &Path, bytes: Bytes) -> Result<(proto::Model, BTreeMap<String, usize>)> {
+    let shown = path.display();
+    let mut model = match proto::Model::decode(bytes) {
+        // The opsets follow the graph, so their absence reveals a file that was cut at a field's end.
+        Ok(model) if model.graph.is_some() && !model.opset_import.is_empty() => model,
+        _ => bail!("{shown} is truncated or is not an ONNX model; {CURE}"),
+    };
+
+    let mut needed = BTreeMap::<String, usize>::new();
+    model.for_each_tensor(&mut |tensor| {
+        if let Some(place) = data::ExternalPlace::of(tensor).with_context(|| format!("{shown} is damaged"))? {
+            let end = needed.entry(place.location).or_default();
+            *end = place.range.end.max(*end);
+        }
+        Ok(())
+    })?;
+    Ok((model, needed))
 }
 
 const CURE: &str = "download or export the model again";

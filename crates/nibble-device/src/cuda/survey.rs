@@ -1,0 +1,46 @@
+//! Each thing that the CUDA device needs, looked for on its own, so that one lack does not hide the next.
+
+use anyhow::Result;
+
+use super::cublaslt::CublasLt;
+use super::{GpuSummary, Nvrtc, admit, check_age, driver};
+
+/// What was found, or the cause and the cure. `None` where there is no driver to ask.
+pub struct Survey {
+    pub driver: Result<String>,
+    pub gpus: Option<Result<String>>,
+    pub nvrtc: Result<String>,
+    pub cublaslt: Option<Result<String>>,
+}
+
+impl Survey {
+    pub fn take() -> Self {
+        let started = driver::start();
+        let version = started.as_ref().ok().copied();
+        let gpus = version.map(|_| usable_gpus());
+        let nvrtc = match (version, &gpus) {
+            (Some(version), Some(Ok(gpus))) => admit(&gpus[0], version),
+            _ => Nvrtc::find(version.map(|version| version.major)),
+        };
+        let describe = |gpu: &GpuSummary| {
+            format!("GPU {}: {}, sm_{}, {} GiB", gpu.ordinal, gpu.name, gpu.arch, gpu.memory_bytes.div_ceil(1 << 30))
+        };
+        let cublaslt = |major| {
+            let number = CublasLt::find(major)?.version;
+            Ok(format!("cuBLASLt {}.{}.{}", number / 10000, number / 100 % 100, number % 100))
+        };
+        Self {
+            driver: started.map(|version| format!("for CUDA {version}")),
+            gpus: gpus.map(|gpus| Ok(gpus?.iter().map(describe).collect::<Vec<_>>().join("; "))),
+            nvrtc: nvrtc.map(ToString::to_string),
+            cublaslt: version.map(|version| cublaslt(version.major)),
+        }
+    }
+}
+
+/// At least one.
+fn usable_gpus() -> Result<Vec<GpuSummary>> {
+    let (usable, old): (Vec<_>, Vec<_>) = driver::gpus()?.into_iter().partition(|gpu| check_age(gpu).is_ok());
+    old.first().filter(|_| usable.is_empty()).map_or(Ok(()), check_age)?;
+    Ok(usable)
+}
