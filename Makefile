@@ -6,6 +6,7 @@ VARIANTS_PER_SOURCE ?= 3
 
 VENV := .venv
 DEMO_MODEL := models/smollm2-135m-int4
+RAY_VENV := target/ray-venv
 KERNEL_CACHE := target/kernel-cache
 COMPILE_KERNELS := cargo run --release --locked --example compile_kernels --
 
@@ -20,7 +21,7 @@ ifdef NO_GPU
 export NIBBLE_DEVICE ?= emulator
 endif
 
-.PHONY: demo test lint compile-kernels
+.PHONY: demo wheel test test-wheel test-ray lint compile-kernels
 
 demo: $(DEMO_MODEL)/genai_config.json | $(VENV)/.ready
 	cargo build --release --locked
@@ -29,10 +30,24 @@ ifdef NO_GPU
 endif
 	target/release/nibble generate $(DEMO_MODEL) --prompt "$$PROMPT" $(if $(NO_GPU),--tokens 32)
 
+wheel: | $(VENV)/.ready
+	rm -rf dist
+	$(VENV)/bin/pip wheel --quiet --disable-pip-version-check --no-deps --wheel-dir dist .
+
 test: $(DEMO_MODEL)/genai_config.json | $(VENV)/.dev-ready
 	cargo build --release --locked --all-targets
 	cargo test --release --locked
 	NIBBLE_CACHE_DIR="$(CURDIR)/$(KERNEL_CACHE)" $(VENV)/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal $(PYTEST_ARGS)
+
+test-wheel: wheel $(DEMO_MODEL)/genai_config.json
+	ci/check_wheel.sh dist/*.whl $(DEMO_MODEL)
+
+# Ray is large, so it gets an environment of its own.
+test-ray: wheel $(DEMO_MODEL)/genai_config.json
+	$(VENV)/bin/python -m venv $(RAY_VENV)
+	$(RAY_VENV)/bin/pip install --quiet --disable-pip-version-check -r ci/requirements-ray.txt
+	$(RAY_VENV)/bin/pip install --quiet --disable-pip-version-check --force-reinstall dist/*.whl
+	NIBBLE_CACHE_DIR="$(CURDIR)/$(KERNEL_CACHE)" $(RAY_VENV)/bin/python ci/check_ray.py $(DEMO_MODEL)
 
 lint: | $(VENV)/.dev-ready
 	ci/lint.sh
