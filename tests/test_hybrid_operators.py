@@ -34,12 +34,20 @@ def test_convolution(nibble, dtype, tokens):
     check(nibble, "causal_convolution", hybrid.convolution(tokens, dtype))
 
 
+@pytest.mark.parametrize("dtype", [FP16, pytest.param(BF16, marks=pytest.mark.slow), FP32], ids=str)
+def test_contiguous_channels_change_no_bits(nibble, dtype):
+    case, strided = hybrid.transposed_convolution(67, dtype), hybrid.convolution(67, dtype, channels=132)
+    assert_same_bits(
+        case.check_on(nibble.open(case.model()))["Y"], nibble.open(strided.model()).run(strided.feeds)["Y"]
+    )
+
+
 @pytest.mark.parametrize("form", [{"bare": True}, {"taps": 3, "dilation": 16}, {"taps": 1}], ids=str)
 def test_other_convolutions(nibble, form):
     check(nibble, "causal_convolution", hybrid.convolution(35, FP32, **form))
 
 
-@pytest.mark.parametrize(("dtype", "steps"), [(FP16, [1, 5, 35]), (BF16, [5]), (FP32, [5])], ids=str)
+@pytest.mark.parametrize(("dtype", "steps"), [(FP16, [1, 5, 31]), (BF16, [5]), (FP32, [5])], ids=str)
 def test_linear_attention(nibble, dtype, steps):
     check(nibble, "linear_attention", *map(Recurrence(dtype).linear_attention, steps))
 
@@ -74,7 +82,15 @@ def test_gated_delta_net(nibble, recurrence, tokens, form):
     assert_close(outputs["present"], present, TOLERANCE[FP32], "the state")
 
 
-@pytest.mark.parametrize("case", [hybrid.convolution(2), hybrid.convolution(67), Recurrence().linear_attention(5)])
+@pytest.mark.parametrize(
+    "case",
+    [
+        hybrid.convolution(2),
+        hybrid.convolution(67),
+        hybrid.transposed_convolution(67),
+        *map(Recurrence().linear_attention, [5, 70]),
+    ],
+)
 def test_state_in_place(nibble, case):
     session, values = nibble.open(case.model()), {name: upload(array) for name, array in case.feeds.items()}
     outputs = session.run_bound(session.bind(values, {"present": values["past"]}))
@@ -133,6 +149,21 @@ def test_gated_norm(nibble, dtype, width):
 @pytest.mark.parametrize(("dtype", "axis", "p"), [(FP16, -1, 2), (BF16, -1, 2), (FP32, 1, 1), (FP32, 0, 2)], ids=str)
 def test_lp_norm(nibble, dtype, axis, p):
     check(nibble, "lp_norm", hybrid.lp_norm(dtype, axis, p))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        hybrid.gated_norm(FP16, 128, 23),
+        hybrid.lp_norm(FP16, -1, 2, 35),
+        pytest.param(hybrid.gated_norm(BF16, 160, 23), marks=pytest.mark.slow),
+        pytest.param(hybrid.lp_norm(BF16, -1, 1, 35), marks=pytest.mark.slow),
+    ],
+)
+def test_many_heads_get_the_bits_of_few(nibble, case):
+    session = nibble.open(case.model())
+    few = session.run({name: x[:, -3:].copy() for name, x in case.feeds.items()})
+    assert_same_bits(case.check_on(session)["Y"][:, -3:], few["Y"])
 
 
 @each_type

@@ -1,11 +1,13 @@
 // Hopper's flash attention for many tokens, on `wgmma`. It follows prepare.cu, and treats all keys as one chunk.
 //
-// Parameters: those of softmax.cuh, with a head size that is a multiple of 64; STAGES.
+// Parameters: those of softmax.cuh, with a head size of 64, 128 or 256; STAGES.
 //
-// Blocks are persistent. One warp feeds tiles of keys and values through two rings. Two warpgroups hold 64 queries each
-// in registers, and take turns on the tensor cores: while one multiplies, the other works out its softmax.
+// Blocks are persistent. One warp feeds tiles of keys and values through two rings. Two warpgroups hold 64 queries
+// each, and take turns on the tensor cores: while one multiplies, the other works out its softmax. The queries are in
+// registers, unless the head is so wide that its sums need those.
 #include "attention/softmax.cuh"
-#include "ptx/wgmma.cuh"
+#include "ptx/copy.cuh"
+#include "ptx/wgmma_shared.cuh"
 
 struct Params {
   TensorMap keys, values;  // [batch * KV heads, cache rows, head size], in tiles of KEYS x 64
@@ -17,10 +19,15 @@ struct Params {
 
 constexpr int kWarps = 8, kQueries = 16 * kWarps, kThreads = kWarps * kWarp + kWarpgroup, kStages = STAGES;
 constexpr int kPanels = kHead / 64, kPanelBytes = kKeys * 128, kHeadSteps = kHead / 16, kKeySteps = kKeys / 16;
-constexpr int kZeroedBarrier = 1, kTurnBarriers = 2;  // one turn barrier for each warpgroup
+constexpr int kZeroedBarrier = 1, kTurnBarriers = 2, kQueryBarriers = 4;  // the last two for each warpgroup
+constexpr bool kWide = kHead > 128;
+constexpr int kPartSums = smaller(kHead, 128) / 2;  // of one instruction
 
 struct Shared {
   u8 tiles[2][kStages][kPanels][kPanelBytes];  // keys, then values
+#if HEAD > 128
+  Vector queries[2][kPanels][64][8];
+#endif
   Barrier full[2][kStages], empty[2][kStages];
 };
 enum Side { kKeySide, kValueSide };
@@ -69,7 +76,7 @@ struct Consumer {
   Shared& shared;
   int group, lane;
   Slot<kStages> key_slot, value_slot;
-  u32 queries[kHeadSteps][4], weights[kKeySteps][4];
+  u32 queries[kWide ? 1 : kHeadSteps][4], weights[kKeySteps][4];
   float scores[kKeys / 2], sums[kHead / 2];
   float maximum[2], totals[2], factors[2];
 
@@ -97,8 +104,15 @@ struct Consumer {
     const u64 keys = swizzled_matrix(shared.tiles[kKeySide][key_slot.index]);
     wgmma_fence();
 #pragma unroll
-    for (int step = 0; step < kHeadSteps; ++step)
-      wgmma<T>(scores, queries[step], keys + (step / 4 * kPanelBytes + step % 4 * 32) / 16, step > 0);
+    for (int step = 0; step < kHeadSteps; ++step) {
+      const u64 offset = (step / 4 * kPanelBytes + step % 4 * 32) / 16;
+#if HEAD > 128
+      static_assert(sizeof(shared.queries[0][0]) == kPanelBytes);
+      wgmma_shared<T, false, false>(scores, swizzled_matrix(shared.queries[group]) + offset, keys + offset, step > 0);
+#else
+      wgmma<T>(scores, queries[step], keys + offset, step > 0);
+#endif
+    }
     wgmma_commit();
   }
 
@@ -106,8 +120,12 @@ struct Consumer {
     const u64 values = swizzled_matrix(shared.tiles[kValueSide][value_slot.index], kPanelBytes);
     wgmma_fence();
 #pragma unroll
-    for (int step = 0; step < kKeySteps; ++step)
-      wgmma<T, true>(sums, weights[step], values + step * 16 * 128 / 16, true);
+    for (int step = 0; step < kKeySteps; ++step) {
+#pragma unroll
+      for (int first = 0; first < kHead / 2; first += kPartSums)
+        wgmma<T, true>(reinterpret_cast<float (&)[kPartSums]>(sums[first]), weights[step],
+                       values + (first / 32 * kPanelBytes + step * 16 * 128) / 16, true);
+    }
     wgmma_commit();
   }
 
@@ -154,17 +172,41 @@ struct Consumer {
     pin(sums);
   }
 
+#if HEAD > 128
+  // A warp copies its 16 rows, swizzled as a tensor map would.
+  DEVICE void stage_queries(const Params& p, const Task& task, int warp) const {
+    static_assert(kHead == 8 * kWarp);
+    const int first_token = task.first_token + warp * 16, stride = p.problem.heads() * kHead;
+    const T* from = p.queries + (i64(task.sequence) * p.problem.tokens + first_token) * stride + task.head * kHead;
+    named_sync(kQueryBarriers + group, kWarpgroup);
+#pragma unroll 4
+    for (int row = 0; row < 16; ++row) {
+      const bool valid = first_token + row < p.problem.tokens;
+      copy_async(&shared.queries[group][lane / 8][warp % 4 * 16 + row][(lane ^ row) % 8],
+                 valid ? from + row * stride + lane * 8 : p.queries, valid);
+    }
+    commit_copies();
+    await_copies<0>();
+    fence_async();
+    named_sync(kQueryBarriers + group, kWarpgroup);
+  }
+#endif
+
   DEVICE void run(const Params& p, const Task& task, int warp) {
     const Problem& problem = p.problem;
     const int token = task.first_token + warp * 16 + lane / 4, heads = problem.heads();
     const auto offset = [&](int q) {
       return ((i64(task.sequence) * problem.tokens + token + 8 * q) * heads + task.head) * kHead + lane % 4 * 2;
     };
+#if HEAD > 128
+    stage_queries(p, task, warp);
+#else
 #pragma unroll
     for (int i = 0; i < 4 * kHeadSteps; ++i) {
       const u32* from = reinterpret_cast<const u32*>(p.queries + offset(i % 2));
       queries[i / 4][i % 4] = token + i % 2 * 8 < problem.tokens ? from[i / 2 * 4] : 0;
     }
+#endif
     const Range seen[2] = {visible(problem, task.span, token), visible(problem, task.span, token + 8)};
     const Range by_all = {visible(problem, task.span, task.first_token + warp * 16 + 15).begin,
                           visible(problem, task.span, task.first_token + warp * 16).end};
@@ -175,7 +217,8 @@ struct Consumer {
     for (float& sum : sums) sum = 0;
     maximum[0] = maximum[1] = kNoMaximum, totals[0] = totals[1] = 0;
 #pragma unroll
-    for (auto& fragment : queries) pin(fragment);
+    for (auto& fragment : queries)
+      if (!kWide) pin(fragment);
 
     await_keys();
     await_turn();

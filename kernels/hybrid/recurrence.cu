@@ -6,21 +6,9 @@
 // once and written once, perhaps in place. Eight lanes share two columns. Tokens pass through shared memory in tiles,
 // and the next tile is fetched while this one is worked on. No sum's order depends on the step. Early read: the past.
 #include "common/fault.cuh"
-#include "hybrid/formulas.cuh"
+#include "hybrid/tokens.cuh"
 
-using T = ELEMENT;
 using S = STATE;
-using G = GATE;
-
-enum class Decay { None, PerHead, PerKey };
-// How queries and keys get unit length: with GatedDeltaNet's epsilon, or rounded as by LpNormalization and Mul.
-enum class Unit { None, Epsilon, Rounded };
-// The gates are given as such, or as projections: with GatedDeltaNet's log of the rate, or as LinearAttentionGate's.
-enum class Gates { Given, LogRate, Rounded };
-
-constexpr Decay kDecay = Decay::DECAY;
-constexpr Unit kUnit = Unit::UNIT;
-constexpr Gates kGates = Gates::GATES;
 
 constexpr int kThreads = 128, kWarps = kThreads / kWarp;
 constexpr int kLanes = 8, kColumns = 2, kBlockColumns = kThreads / kLanes * kColumns;
@@ -29,33 +17,15 @@ constexpr int kGroups = ceil_div(KEY_SIZE, kWarp);  // of 32 rows; rows past KEY
 constexpr int kDecays = kDecay == Decay::PerKey ? kGroups : 1;
 static_assert(kBlockColumns == kWarp && kLanes * kQuad == kWarp && TILE % kWarps == 0);
 
-template <class V>
-struct Rows {
-  const V* first;
-  i64 stride;  // between tokens
-
-  DEVICE V at(i64 token, int index) const { return first[token * stride + index]; }
-};
-
 struct Params {
+  Tokens in;
   T* out;
   S* present;
   const S* past;  // or null
-  Rows<T> query, key, value;
-  Rows<G> decay, beta;
-  const float* rate;
-  const float* bias;
-  const T* query_factor;  // or null
   const Fault* fault;
-  int tokens, heads;
-  int heads_per_query, heads_per_key, heads_per_beta;
   float scale;
 };
 
-template <class V, int kCount>
-struct alignas(sizeof(V) * kCount) Pack {
-  V at[kCount];
-};
 using Quad = Pack<float, kQuad>;
 
 // A token in shared memory. QUERIES heads read each state.
@@ -145,21 +115,21 @@ struct State {
   }
 };
 
-DEVICE Fetched fetch(const Params& p, i64 token, int head, int lane) {
+DEVICE Fetched fetch(const Tokens& in, i64 token, int head, int lane) {
   Fetched got = {};
-  const int first_query = head / p.heads_per_query * QUERIES, column = blockIdx.y * kBlockColumns + lane;
+  const int first_query = head / in.heads_per_query * QUERIES, column = blockIdx.y * kBlockColumns + lane;
 #pragma unroll
   for (int g = 0; g < kGroups; ++g) {
     const int row = g * kWarp + lane;
     if (row >= KEY_SIZE) continue;
-    got.key[g] = p.key.at(token, head / p.heads_per_key * KEY_SIZE + row);
+    got.key[g] = in.key.at(token, head / in.heads_per_key * KEY_SIZE + row);
 #pragma unroll
-    for (int q = 0; q < QUERIES; ++q) got.query[q][g] = p.query.at(token, (first_query + q) * KEY_SIZE + row);
-    if constexpr (kDecay == Decay::PerKey) got.decay[g] = p.decay.at(token, head * KEY_SIZE + row);
+    for (int q = 0; q < QUERIES; ++q) got.query[q][g] = in.query.at(token, (first_query + q) * KEY_SIZE + row);
+    if constexpr (kDecay == Decay::PerKey) got.decay[g] = in.decay.at(token, head * KEY_SIZE + row);
   }
-  if (column < VALUE_SIZE) got.value = p.value.at(token, head * VALUE_SIZE + column);
-  if (kDecay == Decay::PerHead) got.decay[0] = p.decay.at(token, head);
-  if (DELTA) got.beta = p.beta.at(token, head / p.heads_per_beta);
+  if (column < VALUE_SIZE) got.value = in.value.at(token, head * VALUE_SIZE + column);
+  if (kDecay == Decay::PerHead) got.decay[0] = in.decay.at(token, head);
+  if (DELTA) got.beta = in.beta.at(token, head / in.heads_per_beta);
   return got;
 }
 
@@ -172,17 +142,10 @@ DEVICE void stage_vector(float* to, const T (&from)[kGroups], float factor, int 
   }
 #pragma unroll
   for (int g = 0; g < kGroups; ++g) {
-    float x = to_float(from[g]);
-    if (kUnit == Unit::Epsilon) x *= fast_rsqrt(squares + 1e-12f);
-    if (kUnit == Unit::Rounded) x = rounded<T>(rounded<T>(over_norm(x, sqrtf(squares))) * factor);
+    const float x = unit_element(to_float(from[g]), squares, factor);
     to[g * kWarp + lane] = KEY_SIZE % kWarp == 0 || g * kWarp + lane < KEY_SIZE ? x : 0.f;
   }
 }
-
-// What turns a head's fetched values into those of the recurrence.
-struct Factors {
-  float query, rate, bias;
-};
 
 DEVICE void stage(Token& token, const Fetched& got, const Factors& factors, int lane) {
   stage_vector(token.key, got.key, 1.f, lane);
@@ -191,22 +154,20 @@ DEVICE void stage(Token& token, const Fetched& got, const Factors& factors, int 
   token.value[lane] = to_float(got.value);
 #pragma unroll
   for (int g = 0; g < kDecays; ++g) {
-    float x = to_float(got.decay[g]);
-    if (kGates != Gates::Given)
-      x = log_decay(x, factors.bias, kGates == Gates::LogRate ? -expf(factors.rate) : factors.rate);
-    if (kGates == Gates::Rounded) x = rounded<T>(x);
-    if (kDecay == Decay::PerKey || lane == 0) token.decay[g * kWarp + lane] = expf(x);
+    const float decay = factors.decay(got.decay[g]);
+    if (kDecay == Decay::PerKey || lane == 0) token.decay[g * kWarp + lane] = decay;
   }
-  const float beta = BETA_SIGMOID ? sigmoid(to_float(got.beta)) : to_float(got.beta);
-  if (lane == 0) token.beta[0] = kGates == Gates::Rounded ? rounded<T>(beta) : beta;
+  if (lane == 0) token.beta[0] = Factors::beta(got.beta);
 }
 
 NIBBLE_KERNEL(kThreads, 2) {
   release_next();
+  const Tokens& in = p.in;
   Token* tile = reinterpret_cast<Token*>(shared_memory());
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, part = threadIdx.x % kLanes;
-  const int head = blockIdx.x % p.heads;
-  const i64 first_token = i64(blockIdx.x / p.heads) * p.tokens, first_element = i64(blockIdx.x) * KEY_SIZE * VALUE_SIZE;
+  const int head = blockIdx.x % in.heads;
+  const i64 first_token = i64(blockIdx.x / in.heads) * in.count,
+            first_element = i64(blockIdx.x) * KEY_SIZE * VALUE_SIZE;
   const int row = part * kQuad, own_column = threadIdx.x / kLanes * kColumns;
   const int column = blockIdx.y * kBlockColumns + own_column;
   const S* past = p.past ? p.past + first_element : nullptr;
@@ -215,16 +176,15 @@ NIBBLE_KERNEL(kThreads, 2) {
   await_previous();
 
   const bool faulted = p.fault->raised;
-  Factors factors = {p.query_factor ? to_float(*p.query_factor) : 1.f, 0.f, 0.f};
-  if (kGates != Gates::Given) factors.rate = p.rate[head], factors.bias = p.bias[head];
+  const Factors factors = in.factors(head);
   Fetched next[TILE / kWarps];
-  for (int first = -TILE; first < p.tokens; first += TILE) {
+  for (int first = -TILE; first < in.count; first += TILE) {
 #pragma unroll
     for (int i = 0; i < TILE / kWarps; ++i) {
       const int token = first + TILE + i * kWarps + warp;
-      if (token < p.tokens) next[i] = fetch(p, first_token + token, head, lane);
+      if (token < in.count) next[i] = fetch(in, first_token + token, head, lane);
     }
-    const int count = first < 0 ? 0 : smaller(TILE, p.tokens - first);
+    const int count = first < 0 ? 0 : smaller(TILE, in.count - first);
 #pragma unroll 2
     for (int t = 0; t < count; ++t) {
       const Token& token = tile[t];
@@ -241,19 +201,19 @@ NIBBLE_KERNEL(kThreads, 2) {
 #pragma unroll
       for (int q = 0; q < QUERIES; ++q) {
         const auto read = state.times(token.query[q] + row);
-        const i64 out_head = ((first_token + first + t) * p.heads + head) * QUERIES + q;
+        const i64 out_head = ((first_token + first + t) * in.heads + head) * QUERIES + q;
         if (part < kColumns && column + part < VALUE_SIZE)
           p.out[out_head * VALUE_SIZE + column + part] = from_float<T>(p.scale * (part ? read.at[1] : read.at[0]));
       }
       // As if a step ended here.
       if (ROUND_STATE) state.each(token.key + row, [](float& s, float, int) { s = rounded<S>(s); });
     }
-    if (first + TILE >= p.tokens) break;
+    if (first + TILE >= in.count) break;
     if (first >= 0) sync_block();
 #pragma unroll
     for (int i = 0; i < TILE / kWarps; ++i) {
       const int slot = i * kWarps + warp;
-      if (first + TILE + slot < p.tokens) stage(tile[slot], next[i], factors, lane);
+      if (first + TILE + slot < in.count) stage(tile[slot], next[i], factors, lane);
     }
     sync_block();
   }

@@ -1,5 +1,6 @@
 """float64 models of the operators in a gated DeltaNet layer."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,13 +26,19 @@ def unit(x: Array) -> Array:
     return np.asarray(x / np.linalg.norm(x.astype(np.float64), axis=-1, keepdims=True))
 
 
-def convolution(tokens: int, dtype: DType = FP16, *, taps: int = 4, dilation: int = 1, bare: bool = False) -> Case:
-    """Two sequences of 130 channels. `bare` leaves out the bias, the past and the activation."""
+def convolution(
+    tokens: int, dtype: DType = FP16, *, taps: int = 4, dilation: int = 1, bare: bool = False, channels: int = 130
+) -> Case:
+    """Two sequences. `bare` leaves out the bias, the past and the activation."""
     rng, kept = np.random.default_rng(tokens), (taps - 1) * dilation
-    constants = {"weight": normal(rng, dtype, 130, 1, taps)} | ({} if bare else {"bias": normal(rng, dtype, 130)})
-    feeds = {"X": normal(rng, dtype, 2, 130, tokens)} | ({} if bare else {"past": normal(rng, dtype, 2, 130, kept)})
+    constants = {"weight": normal(rng, dtype, channels, 1, taps)} | (
+        {} if bare else {"bias": normal(rng, dtype, channels)}
+    )
+    feeds = {"X": normal(rng, dtype, 2, channels, tokens)} | (
+        {} if bare else {"past": normal(rng, dtype, 2, channels, kept)}
+    )
     given = wide(constants | feeds)
-    history = np.concatenate([given.get("past", np.zeros((2, 130, kept))), given["X"]], axis=-1)
+    history = np.concatenate([given.get("past", np.zeros((2, channels, kept))), given["X"]], axis=-1)
     y = np.sum([given["weight"][..., j] * history[..., j * dilation :][..., :tokens] for j in range(taps)], axis=0)
     if not bare:
         y += given["bias"][:, None]
@@ -39,6 +46,14 @@ def convolution(tokens: int, dtype: DType = FP16, *, taps: int = 4, dilation: in
     inputs, activation = slots("X weight bias past", given), "none" if bare else "silu"
     link = node("CausalConvWithState", inputs, ["Y", "present"], activation=activation, dilation=dilation)
     return Case([link], constants, feeds, {"Y": y, "present": history[..., tokens:].astype(dtype)}, dtype, floor=0.1)
+
+
+def transposed_convolution(tokens: int, dtype: DType = FP16) -> Case:
+    """The convolution as models have it, with contiguous channels."""
+    case = convolution(tokens, dtype, channels=132)
+    case.nodes.insert(0, node("Transpose", ["rows"], ["X"], name="transpose", perm=[0, 2, 1]))
+    case.feeds["rows"] = np.ascontiguousarray(case.feeds.pop("X").swapaxes(1, 2))
+    return case
 
 
 def recur(q: Array, k: Array, v: Array, state: Array, decay: Array | None, beta: Array | None) -> tuple[Array, Array]:
@@ -68,6 +83,8 @@ class Recurrence:
     per_key_decay: bool = False
     shared_beta: bool = False
     past: bool = True
+    edit: Callable[[Arrays], None] | None = None
+    """Changes the drawn inputs in place."""
 
     def _draw(self, tokens: int, gates: DType) -> Arrays:
         rng = np.random.default_rng(tokens)
@@ -83,6 +100,8 @@ class Recurrence:
             drawn["decay"] = rng.uniform(-0.2, 0, shape).astype(gates)
         if "delta" in self.rule:
             drawn["beta"] = rng.uniform(0, 1, (2, tokens, 1 if self.shared_beta else self.heads, 1)).astype(gates)
+        if self.edit:
+            self.edit(drawn)
         return drawn
 
     def _answer(self, x: Arrays) -> tuple[Array, Array]:
@@ -159,9 +178,9 @@ def gates(dtype: DType) -> Case:
     return Case([link], constants, feeds, expected, dtype)
 
 
-def gated_norm(dtype: DType, width: int) -> Case:
+def gated_norm(dtype: DType, width: int, tokens: int = 3) -> Case:
     rng = np.random.default_rng(2)
-    feeds = {name: normal(rng, dtype, 1, 3, 3 * width) for name in ("X", "gate")}
+    feeds = {name: normal(rng, dtype, 1, tokens, 3 * width) for name in ("X", "gate")}
     constants = {"gain": normal(rng, dtype, width, mean=1, std=0.3)}
     x = wide(feeds | constants)
     heads = x["X"].reshape(-1, width)
@@ -170,9 +189,9 @@ def gated_norm(dtype: DType, width: int) -> Case:
     return Case([node("GatedRMSNorm", ["X", "gain", "gate"], epsilon=0.25)], constants, feeds, {"Y": y}, dtype)
 
 
-def lp_norm(dtype: DType, axis: int, p: int) -> Case:
+def lp_norm(dtype: DType, axis: int, p: int, rows: int = 5) -> Case:
     """One vector is all zeros."""
-    x = normal(np.random.default_rng(3), dtype, 2, 5, 128)
+    x = normal(np.random.default_rng(3), dtype, 2, rows, 128)
     np.moveaxis(x, axis, -1)[0, 0] = 0
     y = x.astype(np.float64) / np.maximum(np.linalg.norm(x.astype(np.float64), p, axis, keepdims=True), 1e-30)
     return Case([node("LpNormalization", ["X"], axis=axis, p=p)], {}, {"X": x}, {"Y": y}, dtype)

@@ -11,7 +11,7 @@ use crate::{Arg, Call, Place, Planner};
 pub(super) fn plan(planner: &mut Planner<'_>, problem: &Problem, queries: Place) -> Result<()> {
     let target = planner.target;
     let heads = blocks(problem.batch * problem.settings.heads, 1)?;
-    if target.warpgroup_mma && !target.batch_invariant && matches!(problem.head_size, 64 | 128) {
+    if target.warpgroup_mma && !target.batch_invariant && matches!(problem.head_size, 64 | 128 | 256) {
         return plan_hopper(planner, problem, queries, heads);
     }
     let warps = if heads * problem.tokens.div_ceil(128) >= target.multiprocessors { 8 } else { 4 };
@@ -28,10 +28,10 @@ pub(super) fn plan(planner: &mut Planner<'_>, problem: &Problem, queries: Place)
 }
 
 fn plan_hopper(planner: &mut Planner<'_>, problem: &Problem, queries: Place, heads: usize) -> Result<()> {
-    const STAGES: usize = 3;
+    let (stages, query_bytes) = if problem.head_size > 128 { (2, 128 * problem.head_size * 2) } else { (3, 0) };
     let tasks = blocks(heads * problem.tokens.div_ceil(128), 1)?;
     let kernel = problem.kernel("attention/prefill_wgmma.cu", "attention_prefill_wgmma");
-    let kernel = problem.with_softmax(kernel).with("STAGES", STAGES);
+    let kernel = problem.with_softmax(kernel).with("STAGES", stages);
     let (head_size, rows) = (problem.head_size as u64, problem.cache_rows as u64);
     let map = TensorMap {
         swizzled: true,
@@ -40,7 +40,7 @@ fn plan_hopper(planner: &mut Planner<'_>, problem: &Problem, queries: Place, hea
         tile: vec![64, problem.tile_keys() as u32, 1],
     };
     let call = Call::new(kernel, [tasks.min(planner.target.multiprocessors), 1, 1], 384)
-        .shared(2 * STAGES * (problem.tile_keys() * problem.head_size * 2 + 16))
+        .shared(query_bytes + 2 * stages * (problem.tile_keys() * problem.head_size * 2 + 16))
         .traffic(problem.traffic());
     let call =
         problem.caches.into_iter().fold(call, |call, place| call.arg(Arg::TensorMap { place, map: map.clone() }));

@@ -13,6 +13,8 @@ pub(super) const PAST: usize = 3;
 const THREADS: usize = 128;
 /// The tokens that a thread takes, and the most that a state may hold.
 const RUN: usize = 32;
+/// The channels that a thread takes in a long step, if their layout allows.
+const WIDTH: usize = 4;
 
 struct Convolution {
     silu: bool,
@@ -83,18 +85,25 @@ impl Op for Convolution {
             output
         };
         let present = planner.output(1, dtype, &state_shape);
+        let aligned = input.address()?.offset.is_multiple_of(16)
+            && [channels, input.strides[0], input.strides[2]].iter().all(|size| size.is_multiple_of(WIDTH));
+        let wide = aligned && input.strides[1] == 1 && tokens >= RUN && kept <= 8;
+        let width = if wide { WIDTH } else { 1 };
         let kernel = KernelSpec::new("hybrid/convolution.cu", "causal_convolution")
             .with("ELEMENT", c_type(dtype))
             .with("TAPS", taps)
             .with("DILATION", self.dilation.min(RUN))
             .with("SILU", self.silu)
-            .with("RUN", RUN);
+            .with("RUN", RUN)
+            .with("WIDTH", width);
         let runs = tokens.div_ceil(RUN).max(1);
-        let mut call = Call::new(kernel, [blocks(batch * runs, 1)?, channels.div_ceil(THREADS), 1], THREADS)
-            .traffic(2 * (input.bytes() + present.bytes()) + weights.bytes())
-            .writes(output.place)
-            .writes(present.place)
-            .reads(input.address()?);
+        let call = Call::new(kernel, [blocks(batch * runs, 1)?, channels.div_ceil(THREADS * width), 1], THREADS)
+            .traffic(2 * (input.bytes() + present.bytes()) + weights.bytes());
+        let mut call = if wide {
+            call.writes_vectors(output.place).writes(present.place).reads_vectors(input.place)
+        } else {
+            call.writes(output.place).writes(present.place).reads(input.place)
+        };
         call.apart = input.place.zip(output.place).filter(|_| tokens > 0);
         for slot in 1..=PAST {
             let place = planner.contiguous_place(planner.optional(slot))?;

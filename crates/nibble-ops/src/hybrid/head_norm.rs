@@ -7,9 +7,11 @@ use nibble_graph::{Attributes, Graph, Node};
 
 use super::{MOST, Rows, expect_shape};
 use crate::strided::blocks;
-use crate::{Call, Op, Planner, Tensor, c_type};
+use crate::{Call, Op, Place, Planner, Tensor, c_type};
 
 const THREADS: usize = 128;
+/// From this many heads on, a few lanes take each in whole vectors.
+const MANY_HEADS: usize = 64;
 
 struct LpNorm {
     axis: i64,
@@ -63,20 +65,26 @@ impl Heads<'_> {
             width <= MOST && i32::try_from(count).is_ok(),
             "{count} vectors of {width} elements are given, and the limits are 2^31 - 1 and {MOST}"
         );
+        let vectors = input.dtype.is_half() && width.is_multiple_of(32) && count >= MANY_HEADS;
         let name = if gated.is_some() { "gated_rms_norm" } else { "lp_norm" };
         let kernel = KernelSpec::new("hybrid/head_norm.cu", name)
             .with("ELEMENT", c_type(input.dtype))
             .with("WIDTH", width)
             .with("POWER", power)
-            .with("GATED", gated.is_some());
-        let gate = gated.map(|(gate, ..)| Rows::of(planner, gate, outer)).transpose()?;
-        let call = Call::new(kernel, [blocks(count, THREADS / 32)?, 1, 1], THREADS)
-            .traffic((2 + usize::from(gated.is_some())) * input.bytes())
-            .writes(output.place);
-        let call = [Rows::of(planner, input, outer)?, gate.unwrap_or_default()]
+            .with("GATED", gated.is_some())
+            .with("VECTORS", vectors);
+        let rows_of = if vectors { Rows::of_vectors } else { Rows::of };
+        let gate = gated.map(|(gate, ..)| rows_of(planner, gate, outer)).transpose()?;
+        let gain = gated.map(|(_, gain, _)| rows_of(planner, gain, 0)).transpose()?;
+        let call = Call::new(kernel, [blocks(count, THREADS / if vectors { 4 } else { 32 })?, 1, 1], THREADS)
+            .traffic((2 + usize::from(gated.is_some())) * input.bytes());
+        let reads =
+            |call: Call, place: Option<Place>| if vectors { call.reads_vectors(place) } else { call.reads(place) };
+        let call = if vectors { call.writes_vectors(output.place) } else { call.writes(output.place) };
+        let call = [rows_of(planner, input, outer)?, gate.unwrap_or_default()]
             .into_iter()
-            .fold(call, Rows::append_to)
-            .reads(planner.contiguous_place(gated.map(|(_, gain, _)| gain))?)
+            .fold(call, |call, rows| reads(call, rows.place).long(rows.stride));
+        let call = reads(call, gain.and_then(|gain| gain.place))
             .int(count)
             .int(input.shape[outer..].iter().product::<usize>() / width);
         planner.launch(call.float(gated.map_or(0.0, |(.., epsilon)| epsilon)));

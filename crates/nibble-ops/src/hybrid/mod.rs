@@ -1,5 +1,6 @@
 //! The layers of hybrid models that carry a state of fixed size from step to step, and the operators around them.
 
+mod chunked;
 pub(crate) mod commit;
 pub(crate) mod convolution;
 pub(crate) mod fusion;
@@ -33,6 +34,13 @@ impl Rows {
             Some(stride) => Self { place: matrix.place, stride },
             None => Self { place: planner.contiguous_place(&matrix)?, stride: width },
         })
+    }
+
+    /// The same, with rows that are aligned to 16 bytes.
+    fn of_vectors(planner: &mut Planner<'_>, tensor: &Tensor, outer: usize) -> Result<Self> {
+        let (leading, inner) = tensor.shape.split_at(outer);
+        let matrix = planner.reshape(tensor, &[leading.iter().product(), inner.iter().product()])?;
+        planner.rows(&matrix).map(|(place, stride)| Self { place: Some(place), stride })
     }
 
     /// Appends the pointer and the stride.

@@ -5,7 +5,7 @@ use nibble_device::KernelSpec;
 use nibble_graph::{DataType, Graph, Node};
 
 use super::settings::{BIAS, Form, QUERY_FACTOR, RATE, Settings};
-use super::{MOST, Rows, expect_shape};
+use super::{MOST, Rows, chunked, expect_shape};
 use crate::strided::blocks;
 use crate::{Buffer, Call, Op, Place, Planner, Tensor, c_type};
 
@@ -20,17 +20,17 @@ pub(crate) fn parse(graph: &Graph<'_>, node: &Node<'_>) -> Result<Box<dyn Op>> {
     Ok(Box::new(Settings::of(graph, node)?))
 }
 
-struct Sizes {
+pub(super) struct Sizes {
     /// The leading axes of every input that has one row for each token.
     leading: Vec<usize>,
-    batch: usize,
-    tokens: usize,
-    query_heads: usize,
-    key_heads: usize,
+    pub batch: usize,
+    pub tokens: usize,
+    pub query_heads: usize,
+    pub key_heads: usize,
     /// Of the values and the state.
-    heads: usize,
-    key_size: usize,
-    value_size: usize,
+    pub heads: usize,
+    pub key_size: usize,
+    pub value_size: usize,
 }
 
 impl Sizes {
@@ -108,7 +108,7 @@ impl Op for Settings {
             Form::Net { .. } => (Sizes::net(vectors, past)?, true),
         };
         sizes.check()?;
-        let Sizes { batch, tokens, query_heads, key_heads, heads, key_size, value_size, .. } = sizes;
+        let Sizes { batch, query_heads, heads, key_size, value_size, .. } = sizes;
         let queries = query_heads.div_ceil(heads);
         ensure!(!net || queries == 1, "{query_heads} query heads are more than the {heads} value heads");
         let of_heads = |heads, size| sizes.per_token(&if net { vec![heads, size] } else { vec![heads * size] });
@@ -129,50 +129,122 @@ impl Op for Settings {
         expect_shape("the gates' rate", planner.optional(RATE), &[heads])?;
         expect_shape("dt_bias", planner.optional(BIAS), &[heads])?;
 
-        // The size of the kernel's `Token`. Short steps take the small tile, which leaves room for their neighbours.
-        let rows = key_size.next_multiple_of(32);
-        let token_bytes = size_of::<f32>() * ((1 + queries) * rows + COLUMNS + if per_key { rows } else { 4 } + 4);
-        let tile = if tokens <= 8 || queries > 1 || per_key { 4 } else { 16 };
         let dtype = vectors[0].dtype;
-        let name = if unit == "Rounded" { "linear_attention_fused" } else { "linear_attention" };
-        let kernel = KernelSpec::new("hybrid/recurrence.cu", name)
-            .with("ELEMENT", c_type(dtype))
-            .with("STATE", c_type(self.state_type))
-            .with("GATE", c_type(self.gate_type))
-            .with("KEY_SIZE", key_size)
-            .with("VALUE_SIZE", value_size)
-            .with("VALUE_MAJOR", net)
-            .with("QUERIES", queries)
-            .with("DECAY", decay.map_or("None", |_| if per_key { "PerKey" } else { "PerHead" }))
-            .with("DELTA", beta.is_some())
-            .with("UNIT", unit)
-            .with("GATES", gates)
-            .with("BETA_SIGMOID", beta_sigmoid)
-            .with("ROUND_STATE", planner.target.batch_invariant && self.state_type != DataType::F32)
-            .with("TILE", tile)
-            .with("SHARED_BYTES", tile * token_bytes);
-
+        let in_chunks = dtype.is_half() && !per_key && chunked::serves(&sizes, planner.target);
         let output = planner.output(0, dtype, &of_heads(heads * queries, value_size));
         let present = planner.output(1, self.state_type, &state_shape);
         let past = past.map(|past| aligned(planner, past)).transpose()?;
-        let mut call = Call::new(kernel, [blocks(batch * heads, 1)?, value_size.div_ceil(COLUMNS), 1], THREADS)
-            .shared(tile * token_bytes)
-            .traffic(2 * present.bytes() + output.bytes() + vectors.iter().map(|tensor| tensor.bytes()).sum::<usize>())
-            .writes(output.place)
-            .writes_vectors(present.place)
-            .reads_vectors(past);
-        call.early_reads.extend(past.map(|place| place.buffer));
-        for tensor in vectors.map(Some).into_iter().chain([decay, beta]) {
-            let rows = tensor.map(|tensor| Rows::of(planner, tensor, sizes.leading.len())).transpose()?;
-            call = Rows::append_to(call, rows.unwrap_or_default());
+        let mut rows = [Rows::default(); 5];
+        for (index, tensor) in vectors.map(Some).into_iter().chain([decay, beta]).enumerate() {
+            let of = if in_chunks && index < vectors.len() { Rows::of_vectors } else { Rows::of };
+            rows[index] =
+                tensor.map(|tensor| of(planner, tensor, sizes.leading.len())).transpose()?.unwrap_or_default();
         }
-        for slot in [RATE, BIAS, QUERY_FACTOR] {
-            call = call.reads(planner.contiguous_place(planner.optional(slot))?);
-        }
-        let counts =
-            [tokens, heads, heads.div_ceil(query_heads), heads / key_heads, if shared_beta { heads } else { 1 }];
-        let call = counts.into_iter().fold(call.reads(Place::from(Buffer::Fault)), Call::int);
-        planner.launch(call.float(if self.scale == 0.0 { (key_size as f32).sqrt().recip() } else { self.scale }));
-        Ok(())
+        let [rate, bias, factor] = [RATE, BIAS, QUERY_FACTOR].map(|at| planner.contiguous_place(planner.optional(at)));
+        let step = Step {
+            unit,
+            gates,
+            beta_sigmoid,
+            decay: decay.map_or("None", |_| if per_key { "PerKey" } else { "PerHead" }),
+            delta: beta.is_some(),
+            value_major: net,
+            gate_type: self.gate_type,
+            heads_per_beta: if shared_beta { heads } else { 1 },
+            scale: if self.scale == 0.0 { (key_size as f32).sqrt().recip() } else { self.scale },
+            constants: [rate?, bias?, factor?],
+            sizes,
+            rows,
+            output,
+            present,
+            past,
+        };
+        if in_chunks { chunked::plan(planner, &step) } else { plan_token_by_token(planner, &step, per_key) }
     }
+}
+
+/// A checked step. The strings name the cases of `kernels/hybrid/tokens.cuh`.
+pub(super) struct Step {
+    pub sizes: Sizes,
+    unit: &'static str,
+    gates: &'static str,
+    decay: &'static str,
+    beta_sigmoid: bool,
+    delta: bool,
+    value_major: bool,
+    gate_type: DataType,
+    heads_per_beta: usize,
+    pub scale: f32,
+    /// The query, the key, the value, the decay and beta.
+    pub rows: [Rows; 5],
+    /// The gates' rate, their bias and the queries' factor.
+    constants: [Option<Place>; 3],
+    pub output: Tensor,
+    pub present: Tensor,
+    pub past: Option<Place>,
+}
+
+impl Step {
+    pub fn kernel(&self, source: &'static str, name: &str) -> KernelSpec {
+        KernelSpec::new(source, name)
+            .with("ELEMENT", c_type(self.output.dtype))
+            .with("KEY_SIZE", self.sizes.key_size)
+            .with("DELTA", self.delta)
+    }
+
+    /// Adds the parameters of `tokens.cuh`.
+    pub fn with_tokens(&self, kernel: KernelSpec) -> KernelSpec {
+        kernel
+            .with("GATE", c_type(self.gate_type))
+            .with("DECAY", self.decay)
+            .with("UNIT", self.unit)
+            .with("GATES", self.gates)
+            .with("BETA_SIGMOID", self.beta_sigmoid)
+    }
+
+    pub fn with_state(&self, kernel: KernelSpec) -> KernelSpec {
+        kernel
+            .with("STATE", c_type(self.present.dtype))
+            .with("VALUE_SIZE", self.sizes.value_size)
+            .with("VALUE_MAJOR", self.value_major)
+    }
+
+    /// Appends a `Tokens`. With `vectors`, the query, the key and the value are read 16 bytes at a time.
+    pub fn append_tokens(&self, call: Call, vectors: bool) -> Call {
+        let Sizes { tokens, query_heads, key_heads, heads, .. } = self.sizes;
+        let call = self.rows.iter().enumerate().fold(call, |call, (index, rows)| {
+            if vectors && index < 3 { call.reads_vectors(rows.place) } else { call.reads(rows.place) }.long(rows.stride)
+        });
+        let call = self.constants.into_iter().fold(call, Call::reads);
+        [tokens, heads, heads.div_ceil(query_heads), heads / key_heads, self.heads_per_beta, 0]
+            .into_iter()
+            .fold(call, Call::int)
+    }
+
+    /// The bytes of the queries and the keys.
+    pub fn key_traffic(&self) -> usize {
+        let Sizes { batch, tokens, query_heads, key_heads, key_size, .. } = self.sizes;
+        self.output.dtype.bytes(batch * tokens * (query_heads + key_heads) * key_size)
+    }
+}
+
+fn plan_token_by_token(planner: &mut Planner<'_>, step: &Step, per_key: bool) -> Result<()> {
+    let Sizes { batch, tokens, query_heads, heads, key_size, value_size, .. } = step.sizes;
+    // The size of the kernel's `Token`. Short steps take the small tile, which leaves room for their neighbours.
+    let (rows, queries) = (key_size.next_multiple_of(32), query_heads.div_ceil(heads));
+    let token_bytes = size_of::<f32>() * ((1 + queries) * rows + COLUMNS + if per_key { rows } else { 4 } + 4);
+    let tile = if tokens <= 8 || queries > 1 || per_key { 4 } else { 16 };
+    let name = if step.unit == "Rounded" { "linear_attention_fused" } else { "linear_attention" };
+    let kernel = step
+        .with_state(step.with_tokens(step.kernel("hybrid/recurrence.cu", name)))
+        .with("QUERIES", queries)
+        .with("ROUND_STATE", planner.target.batch_invariant && step.present.dtype != DataType::F32)
+        .with("TILE", tile)
+        .with("SHARED_BYTES", tile * token_bytes);
+    let mut call = Call::new(kernel, [blocks(batch * heads, 1)?, value_size.div_ceil(COLUMNS), 1], THREADS)
+        .shared(tile * token_bytes)
+        .traffic(2 * (step.present.bytes() + step.output.bytes()) + step.key_traffic());
+    call.early_reads.extend(step.past.map(|place| place.buffer));
+    let call = step.append_tokens(call, false).writes(step.output.place).writes_vectors(step.present.place);
+    planner.launch(call.reads_vectors(step.past).reads(Place::from(Buffer::Fault)).float(step.scale));
+    Ok(())
 }

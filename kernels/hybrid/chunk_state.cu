@@ -1,0 +1,193 @@
+// Carries a state through the records of chunks.cuh, and writes the outputs. It may update the state in place.
+//
+// Parameters: ELEMENT; STATE; KEY_SIZE; VALUE_SIZE, a multiple of 16; VALUE_MAJOR, the state's layout; DELTA; STAGES.
+//
+// Columns of the state do not interact. A warp keeps 16 of them in fp32, as the rows of `mma` sums, which once rounded
+// are the a operands of the next product. So warps share nothing but the ring that brings in the chunks. Rows g and
+// g + 8 are the neighbouring columns 2g and 2g + 1. Rows of the values are aligned to 16 bytes.
+#include "common/fault.cuh"
+#include "hybrid/chunks.cuh"
+#include "ptx/copy.cuh"
+
+using T = ELEMENT;
+using S = STATE;
+
+struct Params {
+  T* out;
+  S* present;
+  const S* past;  // or null
+  const T* values;
+  i64 value_stride;
+  const SharedRecord* shared_records;
+  const HeadRecord* head_records;
+  const Fault* fault;
+  int tokens, heads, group, chunks;
+  float scale;
+};
+
+constexpr int kWarps = 4, kThreads = kWarps * kWarp, kBlockColumns = 16 * kWarps, kRowVectors = kBlockColumns / 8;
+constexpr int kSlices = ceil_div(VALUE_SIZE, kBlockColumns);
+static_assert(VALUE_SIZE % 16 == 0);
+
+struct Stage {
+  SharedRecord shared;
+  HeadRecord head;
+  Vector values[kTokens][kRowVectors + 1];  // the padding spreads a column over the banks
+};
+static_assert(sizeof(Stage) == STAGE_BYTES);
+
+template <class Record>
+DEVICE void request(Record& to, const Record& from) {
+  constexpr int kVectors = sizeof(Record) / sizeof(Vector);
+#pragma unroll
+  for (int first = 0; first < kVectors; first += kThreads) {
+    const int at = first + threadIdx.x;
+    if (first + kThreads <= kVectors || at < kVectors)
+      copy_async(reinterpret_cast<Vector*>(&to) + at, reinterpret_cast<const Vector*>(&from) + at);
+  }
+}
+
+// Sums of 8 kTiles columns, rounded to a operands. Each row has a unit of its own.
+template <int kTiles>
+struct Rounded {
+  u32 groups[kTiles / 4][2][4];
+  float units[2];
+
+  DEVICE explicit Rounded(const float (&sums)[kTiles][4]) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      float largest[2] = {};
+#pragma unroll
+      for (int i = 0; i < 2 * kTiles; ++i) largest[i % 2] = fmaxf(largest[i % 2], fabsf(sums[i / 2][2 * row + i % 2]));
+      const Fit fit = Fit::of<4>(fmaxf(largest[0], largest[1]));
+      units[row] = fit.unit;
+#pragma unroll
+      for (int i = 0; i < kTiles; ++i)
+        groups[i / 4][i / 2 % 2][i % 2 * 2 + row] =
+            pack_pair<T>(sums[i][2 * row] * fit.factor, sums[i][2 * row + 1] * fit.factor);
+    }
+  }
+};
+
+struct State {
+  float sums[kKeyTiles][4];
+
+  // Calls visit(element, its offset from the lane's first).
+  template <class Visit>
+  DEVICE void each(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < 4 * kKeyTiles; ++i) visit(sums[i / 4][i % 4], offset(i / 4 * 8 + i % 2, i / 2 % 2));
+  }
+
+  static DEVICE int offset(int row, int column) {
+    return VALUE_MAJOR ? column * KEY_SIZE + row : row * VALUE_SIZE + column;
+  }
+
+  DEVICE void load(const S* first) {
+    each([&](float& x, int at) { x = first ? to_float(first[at]) : 0.f; });
+  }
+
+  // Takes in a chunk, and calls emit(token, a pair of outputs) for the lane's tokens.
+  template <class Emit>
+  DEVICE void advance(const Stage& stage, float scale, int warp, int lane, Emit emit) {
+    const HeadRecord& head = stage.head;
+    const auto token_of = [&](int i) { return i / 2 * 8 + lane % 4 * 2 + i % 2; };
+    const Rounded<kKeyTiles> state(sums);
+    float residuals[kTokenTiles][4] = {}, recalled[kTokenTiles][4] = {};
+#pragma unroll
+    for (int i = 0; DELTA && i < kKeyGroups * kTokenTiles; ++i)
+      multiply(residuals[i % 4], state.groups[i / 4], stage.shared.keys[i / 4][i % 4][lane]);
+#pragma unroll
+    for (int i = 0; i < kKeyGroups * kTokenTiles; ++i)
+      multiply(recalled[i % 4], state.groups[i / 4], stage.shared.queries[i / 4][i % 4][lane]);
+
+#pragma unroll
+    for (int i = 0; i < 2 * kTokenTiles; ++i) {
+      const int token = token_of(i);
+      const u32 values = reinterpret_cast<const u32*>(stage.values[token])[8 * warp + lane / 4];
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        const float reach = head.reach[token] * state.units[row], value = row ? high_of<T>(values) : low_of<T>(values);
+        float& residual = residuals[i / 2][2 * row + i % 2];
+        residual = DELTA ? head.beta[token] * fmaf(-reach, residual, value) : value;
+        recalled[i / 2][2 * row + i % 2] *= reach;
+      }
+    }
+    const Rounded<kTokenTiles> residual(residuals);
+
+    const float decay = head.reach[kTokens - 1];
+#pragma unroll
+    for (int tile = 0; tile < kKeyTiles; ++tile) {
+      float change[4] = {};
+      multiply(change, residual.groups[0], head.write[tile][lane]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        sums[tile][i] = fmaf(change[i], residual.units[i / 2] * head.write_unit, decay * sums[tile][i]);
+    }
+#pragma unroll
+    for (int tile = 0; tile < kTokenTiles; ++tile) {
+      float out[4] = {};
+      multiply(out, residual.groups[0], head.mix[tile][lane]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        out[i] = scale * fmaf(out[i], residual.units[i / 2] * head.mix_unit, recalled[tile][i]);
+      emit(token_of(2 * tile), pack_pair<T>(out[0], out[2]));
+      emit(token_of(2 * tile + 1), pack_pair<T>(out[1], out[3]));
+    }
+  }
+};
+
+NIBBLE_KERNEL(kThreads, 2) {
+  await_previous();
+  release_next();
+  Stage* stages = reinterpret_cast<Stage*>(shared_memory());
+  const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
+  const int all_head = blockIdx.x / kSlices, head = all_head % p.heads,
+            first_column = blockIdx.x % kSlices * kBlockColumns;
+  const int column = first_column + 16 * warp + lane / 4 * 2;
+  const bool has_columns = VALUE_SIZE % kBlockColumns == 0 || column < VALUE_SIZE;
+  const i64 first_token = i64(all_head / p.heads) * p.tokens;
+  const SharedRecord* shared_records = p.shared_records + i64(all_head / p.group) * p.chunks;
+  const HeadRecord* head_records = p.head_records + i64(all_head) * p.chunks;
+  const T* values = p.values + first_token * p.value_stride + head * VALUE_SIZE + first_column;
+
+  const auto fetch = [&](int chunk) {
+    if (chunk < p.chunks) {
+      Stage& stage = stages[chunk % STAGES];
+      request(stage.shared, shared_records[chunk]);
+      request(stage.head, head_records[chunk]);
+#pragma unroll
+      for (int first = 0; first < kTokens; first += kThreads / kRowVectors) {
+        const int row = first + threadIdx.x / kRowVectors, at = threadIdx.x % kRowVectors,
+                  token = chunk * kTokens + row;
+        const bool valid = token < p.tokens && first_column + 8 * at < VALUE_SIZE;
+        copy_async(&stage.values[row][at], values + (valid ? token * p.value_stride + 8 * at : 0), valid);
+      }
+    }
+    commit_copies();
+  };
+#pragma unroll 1
+  for (int chunk = 0; chunk < STAGES - 1; ++chunk) fetch(chunk);
+
+  const i64 first_element = i64(all_head) * KEY_SIZE * VALUE_SIZE + State::offset(lane % 4 * 2, column);
+  const S* past = p.past && has_columns ? p.past + first_element : nullptr;
+  const bool faulted = p.fault->raised;
+  State state;
+  state.load(past);
+  const int out_stride = p.heads * VALUE_SIZE;
+  T* out = p.out + first_token * out_stride + head * VALUE_SIZE + column;
+#pragma unroll 1
+  for (int chunk = 0; chunk < p.chunks; ++chunk, out += kTokens * out_stride) {
+    await_copies<STAGES - 2>();
+    sync_block();
+    fetch(chunk + STAGES - 1);
+    if (!has_columns) continue;
+    const int tokens = p.tokens - chunk * kTokens;
+    state.advance(stages[chunk % STAGES], p.scale, warp, lane, [&](int token, u32 pair) {
+      if (token < tokens) *reinterpret_cast<u32*>(out + token * out_stride) = pair;
+    });
+  }
+  if (!has_columns) return;
+  if (faulted) state.load(past);
+  state.each([&](float x, int at) { p.present[first_element + at] = from_float<S>(x); });
+}
