@@ -77,6 +77,16 @@ def test_head_sizes(each_arch, size):
     check_decode_and_prefill(each_arch, Attention(size=size, rotary=size, packed=size < 128))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "attention", [Attention(heads=24, kv_heads=4, size=256), Attention(BF16, size=256, window=100, softcap=5)], ids=str
+)
+def test_wide_heads_over_many_tiles(each_arch, attention):
+    """On Hopper their queries pass through shared memory, which a block's tasks use in turn."""
+    assert is_prefill(check(each_arch, attention, [900, 65, 641], 900, queries=96))
+    assert is_prefill(check(each_arch, attention, [700], 129))
+
+
 @pytest.mark.parametrize(
     "attention",
     [Attention(), Attention(scale=0.3), Attention(norm=True, epsilon=0.25), replace(LLAMA, norm=True)],
