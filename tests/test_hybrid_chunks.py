@@ -64,6 +64,16 @@ def test_gated_delta_net_with_three_axes(nibble):
     check_net(nibble, Recurrence(key_size=64, value_size=48), 45, activations=False, flat=True)
 
 
+@slow
+def test_an_fp32_state_in_linear_attention(nibble):
+    case = Recurrence().linear_attention(40)
+    case.feeds["past"], present = case.feeds["past"].astype(FP32), case.expected["present"]
+    case.expected["present"] = case.feeds["past"]  # for its type
+    outputs = nibble.open(case.model()).run(case.feeds)
+    assert_close(outputs["Y"], case.expected["Y"], TOLERANCE[FP16])
+    assert_close(outputs["present"], present, TOLERANCE[FP16], "the state")
+
+
 def strong_decays(x):
     """Weak ones follow, which a running sum of logarithms would lose."""
     x["decay"][:, 3::17], x["decay"][0, 5], x["decay"][1, 40:50] = -60000, -np.inf, -9

@@ -3,25 +3,39 @@
 import numpy as np
 import pytest
 
-from support.compare import assert_logits_close, assert_same_bits
+from support import whole_hybrid
+from support.compare import MODEL_FACTOR, TOLERANCE, assert_logits_close, assert_same_bits
 from support.generation import Generation, Style, decode, reference_logits, tokens
 from support.provider import REFUSED
-from support.values import download
+from support.values import FP32
 
-FP16, GDN, BF16 = "qwen35-int4-fp16", "qwen35-int4-fp16-gdn", "qwen35-int4-bf16-graph"
-
-
-def check(provider, folder, chunks, batch=1, **how):
-    session, ids = provider.open(folder), tokens(batch, sum(chunks))
-    generation = Generation(session, folder, batch=batch, capacity=sum(chunks), **how)
-    in_one_step = reference_logits(folder, ids, [sum(chunks)])
-    assert_logits_close(generation.feed(ids, chunks), in_one_step, generation.dtype)
-    assert (session.stats["declined"], session.stats["fallbacks"]) == ({}, 0)
-    return session
+FP16, GDN, BF16, CPU = "qwen35-int4-fp16", "qwen35-int4-fp16-gdn", "qwen35-int4-bf16-graph", "qwen35-int4-cpu"
+STYLES = {
+    "in place": {"style": Style.FIXED},
+    "alternating": {"style": Style.GROWING_MASK, "alternate": True},
+    "fresh": {"style": Style.PLAIN},
+}
 
 
 def states(generation):
-    return {name: download(value) for name, value in generation.cache.items() if name.startswith("past.")}
+    return {name: x for name, x in generation.past().items() if name.startswith("past.")}
+
+
+def check(provider, export, name, chunks, batch=1, **how):
+    """Against float64, and against the CPU provider. That lacks GatedDeltaNet, so it runs the other fp16 export."""
+    session, ids = provider.open(export(name)), tokens(batch, sum(chunks))
+    generation = Generation(session, export(name), batch=batch, capacity=sum(chunks), **how)
+    logits, want = generation.feed(ids, chunks), whole_hybrid.prefill(export(name), ids)
+    assert_logits_close(logits, want["logits"], generation.dtype)
+    on_cpu = reference_logits(export(FP16 if name == GDN else name), ids, [sum(chunks)])
+    assert_logits_close(logits, on_cpu, generation.dtype)
+    for past, state in states(generation).items():
+        # By its norm: the elements of a state are products, whose errors differ too widely for one bound.
+        present = want[past.replace("past", "present")]
+        error = np.linalg.norm(state.astype(np.float64) - present) / np.linalg.norm(present)
+        assert error < MODEL_FACTOR * TOLERANCE[generation.dtype], past
+    assert (session.stats["declined"], session.stats["fallbacks"]) == ({}, 0)
+    return session
 
 
 def assert_same_states(got, want):
@@ -30,29 +44,50 @@ def assert_same_states(got, want):
         assert_same_bits(got[name], state, name)
 
 
+@pytest.mark.parametrize("name", [FP16, GDN, CPU])
+def test_the_float64_model_agrees_with_the_cpu_provider(export, name):
+    ids = tokens(2, 9)
+    assert_logits_close(
+        reference_logits(export(name), ids, [9]), whole_hybrid.prefill(export(name), ids)["logits"], FP32
+    )
+
+
 @pytest.mark.parametrize("name", [FP16, GDN])
-@pytest.mark.parametrize(
-    "how",
-    [{"style": Style.FIXED}, {"style": Style.GROWING_MASK, "alternate": True}, {"style": Style.PLAIN}],
-    ids=["in place", "alternating", "fresh"],
-)
-def test_state_advances_once_a_step(nibble, export, name, how):
-    session = check(nibble, export(name), [3, 2] + [1] * 6, **how)
+@pytest.mark.parametrize("style", STYLES)
+def test_state_advances_once_a_step(nibble, export, name, style):
+    session = check(nibble, export, name, [3, 2] + [1] * 6, **STYLES[style])
     assert session.stats["replays"] >= 3
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", [FP16, GDN, BF16, "qwen35-int4-cpu"])
-def test_chunked_prefill_and_200_steps(each_arch, export, name):
-    session = check(each_arch, export(name), [100, 37] + [1] * 200, batch=2, style=Style.FIXED)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [FP16, GDN])
+@pytest.mark.parametrize("style", STYLES)
+def test_state_advances_once_in_replayed_chunks(nibble, export, name, style):
+    session = check(nibble, export, name, [33] * 5, **STYLES[style])
+    assert session.stats["replays"] >= 2
+    assert session.stats["kernels"]["linear_attention_chunk_state"] == 5 * 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "style"),
+    [
+        pytest.param(name, style, marks=[] if style == emulated else [pytest.mark.gpu])
+        for name, emulated in {FP16: "in place", GDN: "alternating", BF16: "fresh", CPU: "in place"}.items()
+        for style in STYLES
+    ],
+)
+def test_chunked_prefill_and_200_steps(each_arch, export, name, style, on_gpu):
+    session = check(each_arch, export, name, [100, 37] + [1] * 200, batch=1 + on_gpu, **STYLES[style])
     assert session.stats["replays"] >= 195
+    assert bool(session.kernels("linear_attention_chunk")) == (name != CPU)
 
 
 @pytest.mark.parametrize("name", [FP16, pytest.param(BF16, marks=pytest.mark.gpu)])
 def test_fusion_changes_no_bits(nibble, export, name):
     def run(fusion):
         generation = Generation(nibble.open(export(name), fusion=fusion), export(name), Style.FIXED)
-        logits = generation.feed(tokens(1, 5), decode(3, 2))
+        logits = generation.feed(tokens(1, 38), [33, 3, 1, 1])
         return logits, states(generation), generation.session.kernels()
 
     fused, apart = run(1), run(0)
@@ -68,6 +103,34 @@ def test_batch_invariance(nibble, export, name, on_gpu):
     together, alone = (Generation(session, export(name), Style.FIXED, batch) for batch in (2, 1))
     assert_same_bits(alone.feed(ids[1:], [2, ids.shape[1] - 3, 1]), together.step(ids)[1:])
     assert_same_states(states(alone), {name: state[1:] for name, state in states(together).items()})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [FP16, GDN, BF16, CPU])
+def test_batch_invariance_of_a_long_prompt(each_arch, export, name):
+    """Without the option, a step of this size would take the recurrence in chunks."""
+    session, ids = each_arch.open(export(name), batch_invariant=1), tokens(3, 70)
+    together = Generation(session, export(name), Style.FIXED, 3, capacity=96)
+    logits, final = together.step(ids)[1:2], {name: state[1:2] for name, state in states(together).items()}
+    for chunks in ([70], [33, 37], [1] * 70):
+        alone = Generation(session, export(name), Style.PLAIN)
+        assert_same_bits(alone.feed(ids[1:2], chunks), logits)
+        assert_same_states(states(alone), final)
+
+
+@pytest.mark.parametrize("name", [FP16, pytest.param(GDN, marks=pytest.mark.slow)])
+def test_a_fault_in_a_long_step_leaves_every_state_unchanged(nibble, export, name):
+    generation = Generation(nibble.open(export(name)), export(name), Style.GROWING_MASK)
+    generation.step(tokens(1, 3))
+    before, ids = states(generation), tokens(1, 33)
+    with pytest.raises(REFUSED, match="9999"):
+        generation.step(np.where(np.arange(33) == 32, 9999, ids))
+    assert_same_states(states(generation), before)
+    generation.first_position = 1000
+    with pytest.raises(REFUSED, match=r"position 10[23]\d"):
+        generation.step(ids)
+    assert_same_states(states(generation), before)
+    assert generation.session.kernels("linear_attention_chunk_state")
 
 
 @pytest.mark.parametrize("alternate", [False, True], ids=["in place", "alternating"])

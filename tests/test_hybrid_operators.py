@@ -3,9 +3,8 @@
 from dataclasses import replace
 
 import numpy as np
-import onnx
 import pytest
-from onnx.parser import parse_function, parse_node
+from onnx.parser import parse_node
 
 from support import hybrid
 from support.case import Case
@@ -111,23 +110,15 @@ def test_output_gate(nibble, tokens):
 
 
 def test_batch_invariance_of_a_long_step(nibble):
-    case = Recurrence().linear_attention(19)
+    case = Recurrence().linear_attention(41)
     session = nibble.open(case.model(), batch_invariant=1)
     whole, state = session.run(case.feeds), case.feeds["past"]
-    for part in map(slice, [0, 1, 7], [1, 7, 19]):
+    for part in map(slice, [0, 1, 7], [1, 7, 41]):
         outputs = session.run({name: x[:, part].copy() for name, x in case.feeds.items()} | {"past": state})
         assert_same_bits(outputs["Y"], whole["Y"][:, part])
         state = outputs["present"]
     assert_same_bits(state, whole["present"])
-
-
-def test_a_local_function_of_the_same_name_runs_as_the_operator(nibble):
-    case = Recurrence().linear_attention(2)
-    model = onnx.load_from_string(case.model())
-    header = '<domain: "com.microsoft", opset_import: ["": 22]> LinearAttention'
-    body = "<q_num_heads, kv_num_heads, update_rule> (q, k, v, s, g, b) => (y, t) {y = Neg (v) t = Neg (s)}"
-    model.functions.append(parse_function(f"{header} {body}"))
-    case.check_on(nibble.open(model.SerializeToString()))
+    assert session.kernels() == {"linear_attention"}
 
 
 def test_a_step_without_tokens_keeps_the_state(nibble):

@@ -113,7 +113,8 @@ def write_export(name: str, folder: Path, seed: int = 0) -> None:
         shape, dtype = list(tensor.dims), helper.tensor_dtype_to_np_dtype(tensor.data_type)
         if tensor.data_type == TensorProto.INT4:  # stored two to a byte
             shape[-1], dtype = shape[-1] // 2, np.dtype(np.uint8)
-        rng = np.random.default_rng([seed, zlib.crc32(tensor.name.encode())])
+        # The two spellings of a decay rate get the same rate.
+        rng = np.random.default_rng([seed, zlib.crc32(tensor.name.replace("neg_exp_A", "A_log").encode())])
         return _draw(tensor.name, tuple(shape), gains.get(tensor.name, embedding_gain), rng).astype(dtype)
 
     for _, tensor in _constants(model.graph):

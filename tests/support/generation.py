@@ -63,6 +63,10 @@ class Generation:
         self.cache = {} if style is Style.PLAIN else {name: upload(array) for name, array in self._host.items()}
         self._fixed: dict[int, tuple[dict[str, ort.OrtValue], ort.IOBinding]] = {}
 
+    def past(self) -> dict[str, Array]:
+        """A copy of the caches and states that the next step would get."""
+        return self._host | {name: download(value) for name, value in self.cache.items()}
+
     def _bind(self, inputs: dict[str, ort.OrtValue], outputs: dict[str, ort.OrtValue]) -> ort.IOBinding:
         shared = {self._present[name]: value for name, value in (self.cache | self._spare).items()}
         return self.session.bind(inputs | self.cache, outputs | shared)

@@ -68,6 +68,7 @@ impl<'a> Source<'a> {
             let outputs = builder.slots(&list!(Graph_GetNumOutputs, Graph_GetOutputs, self.0))?;
             builder.graph.outputs = outputs.into_iter().flatten().collect();
         }
+        builder.graph.omit_unread_statistics();
         Ok(builder.graph)
     }
 }

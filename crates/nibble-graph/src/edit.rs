@@ -74,6 +74,18 @@ impl<'a> Graph<'a> {
         value.constant = Some(constant);
     }
 
+    /// Omits a norm's mean and deviation outputs where nothing reads them. Some exporters name every output.
+    pub fn omit_unread_statistics(&mut self) {
+        let mut read = vec![false; self.values.len()];
+        let inputs = self.nodes.iter().flat_map(|node| node.inputs.iter().flatten());
+        inputs.chain(&self.outputs).for_each(|id| read[id.0] = true);
+        for node in self.nodes.iter_mut().filter(|node| node.op_type.ends_with("LayerNormalization")) {
+            for output in node.outputs.iter_mut().skip(1).take(2) {
+                output.take_if(|id| !read[id.0]);
+            }
+        }
+    }
+
     /// Removes the nodes on which no graph output depends.
     pub fn drop_dead_nodes(&mut self) {
         let mut needed = vec![false; self.values.len()];
