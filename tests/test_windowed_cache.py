@@ -4,9 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from onnx import helper
 
-from support.attention import CACHES, Attention, check_in_place
+from support.attention import CACHES, Attention, check_in_place, evicting_step
 from support.compare import assert_same_bits, bits
 from support.provider import REFUSED, open_on_cpu
 from support.values import BF16, FP32, download, overwrite, upload
@@ -19,30 +18,6 @@ FORMS = {
     "bias": replace(BASE, bias=True),
     "head of 24": replace(BASE, size=24, rotary=0),
 }
-
-
-def kept(length, capacity, window):
-    """The positions in a cache, found by appending them one by one: a full cache drops all but the window."""
-    first = 0
-    for end in range(1, length + 1):
-        if end - first > capacity:
-            first = end - window
-    return range(first, length)
-
-
-def step(attention, lengths, new, capacity, **options):
-    """`Attention.step` with both caches cut down to the rows that are kept."""
-    case = attention.step(lengths, new, **options)
-    case.nodes[0].attribute.append(helper.make_attribute("sliding_window_cache", 1))
-    starts = [0 if case.feeds["total"] == new else length - new for length in lengths]
-    for arrays, names, ends in ((case.feeds, CACHES.values(), starts), (case.expected, CACHES, lengths)):
-        for name in names:
-            full = arrays[name]
-            arrays[name] = np.full((*full.shape[:2], capacity, full.shape[3]), np.nan, full.dtype)
-            for sequence, end in enumerate(ends):
-                rows = kept(end, capacity, attention.window)
-                arrays[name][sequence, :, : len(rows)] = full[sequence, :, rows.start : rows.stop]
-    return case
 
 
 def bind_in_place(case, session):
@@ -61,7 +36,7 @@ def check(case, session):
 @pytest.mark.parametrize("capacity", [20, 21, 27])
 @pytest.mark.parametrize(("length", "new"), [(28, 1), (35, 1), (36, 1), (90, 1), (90, 5), (60, 60), (150, 70)])
 def test_the_cpu_provider_keeps_the_same_rows(capacity, length, new):
-    case = step(FORMS["fp32"], [length], new, capacity)
+    case = evicting_step(FORMS["fp32"], [length], new, capacity)
     case.check_on(open_on_cpu(case.model()))
 
 
@@ -69,7 +44,7 @@ def test_the_cpu_provider_keeps_the_same_rows(capacity, length, new):
 @pytest.mark.parametrize("form", FORMS)
 def test_evicting_steps(each_arch, form, capacity):
     steps = [([28, 1, 20, 21, 35, 36], 1), ([90, 5, 29], 5), ([60, 3, 28], 60), ([150], 70)]
-    cases = [step(FORMS[form], lengths, new, capacity) for lengths, new in steps]
+    cases = [evicting_step(FORMS[form], lengths, new, capacity) for lengths, new in steps]
     session = each_arch.open(cases[0].model())
     for case in cases:
         check(case, session)
@@ -79,33 +54,33 @@ def test_evicting_steps(each_arch, form, capacity):
 
 @pytest.mark.parametrize("window", [1, 2049, 2300])
 def test_windows_around_the_rows_that_move_at_once(each_arch, window):
-    case = step(replace(BASE, heads=1, kv_heads=1, window=window), [2500], 1, window)
+    case = evicting_step(replace(BASE, heads=1, kv_heads=1, window=window), [2500], 1, window)
     check(case, each_arch.open(case.model()))
 
 
 @pytest.mark.parametrize("new", [1, 3])
 def test_given_positions_and_a_loose_total(each_arch, new):
-    case = step(BASE, [50], new, 20, total=999, positions=[[7, 900, 2][:new]])
+    case = evicting_step(BASE, [50], new, 20, total=999, positions=[[7, 900, 2][:new]])
     check(case, each_arch.open(case.model()))
 
 
 def test_a_cache_with_room_takes_the_usual_launches(each_arch):
-    case = step(BASE, [30], 1, 30)
+    case = evicting_step(BASE, [30], 1, 30)
     session = each_arch.open(case.model())
     check_in_place(case, session)
     assert session.kernels() == {"attention_lengths", "attention_decode"}
 
 
 def test_a_cache_smaller_than_the_window_is_refused(nibble):
-    case = step(replace(BASE, window=19), [30], 1, 19)
-    session = nibble.open(step(BASE, [30], 1, 20).model())
+    case = evicting_step(replace(BASE, window=19), [30], 1, 19)
+    session = nibble.open(evicting_step(BASE, [30], 1, 20).model())
     with pytest.raises(REFUSED, match=r"19 rows.*window of 20"):
         session.run(case.feeds)
 
 
 @pytest.mark.parametrize("new", [1, 5])
 def test_a_fault_under_replay_moves_no_row(each_arch, new):
-    case = step(BASE, [50, 50], new, 20)
+    case = evicting_step(BASE, [50, 50], new, 20)
     session = each_arch.open(case.model())
     inputs, binding = bind_in_place(case, session)
     for _ in range(3):
@@ -124,6 +99,6 @@ def test_a_fault_under_replay_moves_no_row(each_arch, new):
 @pytest.mark.parametrize("form", ["fp16", "fp32"])
 @pytest.mark.parametrize(("length", "new"), [(520, 1), (1040, 1), (530, 5), (1100, 70)])
 def test_batch_invariance_gives_the_bits_of_a_full_cache(each_arch, form, length, new):
-    windowed, full = step(FORMS[form], [length], new, 27), FORMS[form].step([length], new)
+    windowed, full = evicting_step(FORMS[form], [length], new, 27), FORMS[form].step([length], new)
     got, want = (each_arch.open(case.model(), batch_invariant=1).run(case.feeds)["Y"] for case in (windowed, full))
     assert_same_bits(got, want)

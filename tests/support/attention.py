@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from onnx import helper
 
 from nibble_models.weights import Array
 
@@ -65,6 +67,10 @@ class Attention:
             constants["sink"] = normal(rng, self.dtype, self.heads, mean=3)
         return constants
 
+    def _stored(self, name: str, x: Array) -> Array:
+        """What the cache gives back of [batch, KV heads, rows, size] keys ("k") or values ("v")."""
+        return x
+
     def _attend(self, q: Array, keys: Array, values: Array, at: Array, bias: Array | None, sink: Array) -> Array:
         """One sequence: `q` is [heads, queries, size], for the positions `at`."""
         grouped = q.reshape(self.kv_heads, -1, self.size)
@@ -121,6 +127,8 @@ class Attention:
         if self.rotary:
             at = feeds.get("positions", np.array(starts)[:, None] + np.arange(new))
             q, k = (rotate(x, at, constants, self.interleaved) for x in (q, k))
+        k, v = self._stored("k", k), self._stored("v", v)
+        past_k, past_v = self._stored("k", past_k), self._stored("v", past_v)
         sink = constants.get("sink", np.full(self.heads, 0 if self.smooth else -np.inf)).astype(np.float64)
         y = np.full((batch, new, self.heads * self.size), np.nan)
         keys, values = np.full((2, batch, self.kv_heads, max(total, capacity), self.size), np.nan)
@@ -134,6 +142,30 @@ class Attention:
         expected = {"Y": y, "present_k": keys, "present_v": values}
         attention = node("GroupQueryAttention", slots(INPUTS, constants, feeds), list(expected), **self._attributes())
         return Case([attention], constants, feeds, expected, self.dtype)
+
+
+def kept(length: int, capacity: int, window: int) -> range:
+    """The positions in a cache, found by appending them one by one: a full cache drops all but the window."""
+    first = 0
+    for end in range(1, length + 1):
+        if end - first > capacity:
+            first = end - window
+    return range(first, length)
+
+
+def evicting_step(attention: Attention, lengths: Sequence[int], new: int, capacity: int, **options: Any) -> Case:
+    """`Attention.step` with both caches cut down to the rows that are kept."""
+    case = attention.step(lengths, new, **options)
+    case.nodes[0].attribute.append(helper.make_attribute("sliding_window_cache", 1))
+    starts = [0 if case.feeds["total"] == new else length - new for length in lengths]
+    for arrays, names, ends in ((case.feeds, CACHES.values(), starts), (case.expected, CACHES, lengths)):
+        for name in names:
+            full = arrays[name]
+            arrays[name] = np.full((*full.shape[:2], capacity, full.shape[3]), np.nan, full.dtype)
+            for sequence, end in enumerate(ends):
+                rows = kept(end, capacity, attention.window)
+                arrays[name][sequence, :, : len(rows)] = full[sequence, :, rows.start : rows.stop]
+    return case
 
 
 def check_in_place(case: Case, session: Session) -> Arrays:

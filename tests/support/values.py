@@ -13,6 +13,7 @@ from nibble_models.weights import Array
 Arrays = dict[str, Array]
 DType = np.dtype[Any]
 FP16, BF16, FP32 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16), np.dtype(np.float32)
+FP8 = np.dtype(ml_dtypes.float8_e4m3fn)
 
 
 def normal(rng: np.random.Generator, dtype: DType, *shape: int, mean: float = 0, std: float = 1) -> Array:
@@ -22,9 +23,9 @@ def normal(rng: np.random.Generator, dtype: DType, *shape: int, mean: float = 0,
 def on_host(array: Array) -> ort.OrtValue:
     """Shares the array's memory if that is contiguous."""
     array = np.asarray(array, order="C")
-    if array.dtype == BF16:
-        code = helper.np_dtype_to_tensor_dtype(BF16)
-        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), code)
+    if array.dtype in (BF16, FP8):
+        code = helper.np_dtype_to_tensor_dtype(array.dtype)
+        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(f"u{array.itemsize}"), code)
     return ort.OrtValue.ortvalue_from_numpy(array)
 
 

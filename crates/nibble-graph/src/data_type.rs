@@ -9,6 +9,8 @@ pub enum DataType {
     F16,
     BF16,
     F64,
+    /// float8e4m3fn, which only a quantised cache may be.
+    F8,
     I4,
     U4,
     I8,
@@ -21,7 +23,7 @@ pub enum DataType {
 }
 
 /// Each known type with its ONNX number, width in bits and name.
-const KNOWN: [(DataType, i32, usize, &str); 11] = [
+const KNOWN: [(DataType, i32, usize, &str); 12] = [
     (DataType::F32, 1, 32, "float32"),
     (DataType::U8, 2, 8, "uint8"),
     (DataType::I8, 3, 8, "int8"),
@@ -31,6 +33,7 @@ const KNOWN: [(DataType, i32, usize, &str); 11] = [
     (DataType::F16, 10, 16, "float16"),
     (DataType::F64, 11, 64, "float64"),
     (DataType::BF16, 16, 16, "bfloat16"),
+    (DataType::F8, 17, 8, "float8e4m3fn"),
     (DataType::U4, 21, 4, "uint4"),
     (DataType::I4, 22, 4, "int4"),
 ];

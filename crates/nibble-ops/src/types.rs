@@ -33,7 +33,7 @@ pub(crate) fn wrapped(dtype: DataType, element: i64) -> i64 {
     }
 }
 
-/// The type's name in kernel sources. Types narrower than a byte, and unknown ones, are bytes.
+/// The type's name in kernel sources. Types narrower than a byte, fp8 and unknown ones, are bytes.
 pub(crate) fn c_type(dtype: DataType) -> &'static str {
     match dtype {
         DataType::F32 => "f32",
@@ -44,6 +44,6 @@ pub(crate) fn c_type(dtype: DataType) -> &'static str {
         DataType::I32 => "i32",
         DataType::I64 => "i64",
         DataType::Bool => "bool",
-        DataType::U8 | DataType::I4 | DataType::U4 | DataType::Other(_) => "u8",
+        DataType::U8 | DataType::F8 | DataType::I4 | DataType::U4 | DataType::Other(_) => "u8",
     }
 }

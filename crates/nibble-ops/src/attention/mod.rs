@@ -7,6 +7,7 @@ mod lower;
 mod packed;
 mod prefill;
 mod problem;
+mod quantized;
 mod settings;
 mod window;
 
@@ -48,17 +49,27 @@ fn attend(planner: &mut Planner<'_>, problem: &Problem, absolute: Place) -> Resu
     if let Some(formats) = problem.settings.packed {
         return packed::attend(planner, problem, formats);
     }
-    if general::is_needed(&problem.settings) {
-        let (queries, _) = prepare(planner, problem)?;
-        return general::plan(planner, problem, queries, absolute);
-    }
-    if !decode::serves(problem) {
-        let (queries, _) = prepare(planner, problem)?;
-        return prefill::plan(planner, problem, queries);
+    if let Some(quantized) = problem.settings.quantized {
+        return quantized.attend(planner, problem, absolute);
     }
     let fused = planner.target.fusion && problem.tokens == 1 && !problem.borrowed;
-    let prepared = if fused { None } else { Some(prepare(planner, problem)?) };
-    decode::plan(planner, problem, prepared);
+    if fused && decode::serves(problem) && !general::is_needed(&problem.settings) {
+        decode::plan(planner, problem, None);
+        return Ok(());
+    }
+    let queries = prepare(planner, problem)?;
+    attend_prepared(planner, problem, queries, absolute)
+}
+
+/// Attends to complete caches of floats.
+fn attend_prepared(planner: &mut Planner<'_>, problem: &Problem, queries: Rows, absolute: Place) -> Result<()> {
+    if general::is_needed(&problem.settings) {
+        return general::plan(planner, problem, queries.0, absolute);
+    }
+    if !decode::serves(problem) {
+        return prefill::plan(planner, problem, queries.0);
+    }
+    decode::plan(planner, problem, Some(queries));
     Ok(())
 }
 

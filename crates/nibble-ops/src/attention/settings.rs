@@ -5,6 +5,8 @@ use nibble_graph::packed::{self, CacheFormat};
 use nibble_graph::schema::FLOATS;
 use nibble_graph::{Attributes, DataType, Graph, Node};
 
+use super::quantized::Quantized;
+
 pub(super) mod slot {
     pub const QUERY: usize = 0;
     pub const KEY: usize = 1;
@@ -55,6 +57,7 @@ pub(super) struct Settings {
     pub norm_epsilon: f32,
     /// The formats of a PackedAttention's keys and values.
     pub packed: Option<[CacheFormat; 2]>,
+    pub quantized: Option<Quantized>,
 }
 
 impl Settings {
@@ -94,6 +97,7 @@ impl Settings {
             smooth_softmax: attributes.int("smooth_softmax", -1)? == 1,
             norm_epsilon: attributes.float("qk_norm_epsilon", 1e-6)?,
             packed,
+            quantized: Quantized::read(graph, node, &attributes)?,
         };
         ensure!(settings.softcap.is_none_or(|cap| cap > 0.0), "softcap must not be negative");
         ensure!(settings.causal || settings.window.is_none(), "causal=0 needs local_window_size=-1");
@@ -102,11 +106,6 @@ impl Settings {
             ensure!(node.input(slot::PAST_KEY).is_some(), "sliding_window_cache=1 needs past_key and past_value");
             ensure!(qk_output == 0, "sliding_window_cache=1 with qk_output is not supported");
         }
-        let quantized = attributes.string("k_quant_type", "NONE")? != "NONE"
-            || attributes.string("v_quant_type", "NONE")? != "NONE"
-            || attributes.int("kv_cache_bit_width", 0)? != 0
-            || node.input(slot::KEY_SCALE).or(node.input(slot::VALUE_SCALE)).is_some();
-        ensure!(!quantized, "a quantised cache is not supported");
         attributes.finish()?;
         settings.check_inputs(graph, node)?;
         Ok(settings)
@@ -114,9 +113,10 @@ impl Settings {
 
     /// The caches' type, and the last axis of the keys' and of the values'.
     pub fn cache_row(&self, head_size: usize) -> Result<(DataType, [usize; 2])> {
-        Ok(match self.packed {
-            Some([keys, values]) => (DataType::U8, [keys.row_bytes(head_size)?, values.row_bytes(head_size)?]),
-            None => (self.dtype, [head_size; 2]),
+        Ok(match (self.packed, self.quantized) {
+            (Some([keys, values]), _) => (DataType::U8, [keys.row_bytes(head_size)?, values.row_bytes(head_size)?]),
+            (_, Some(quantized)) => (quantized.dtype, [quantized.width(head_size); 2]),
+            _ => (self.dtype, [head_size; 2]),
         })
     }
 
@@ -141,7 +141,8 @@ impl Settings {
         for (first, second) in [(KEY, VALUE), (PAST_KEY, PAST_VALUE), (COS, SIN), (Q_GAIN, K_GAIN)] {
             ensure!(has(first) == has(second), "inputs {first} and {second} must be given together");
         }
-        let caches = if self.packed.is_some() { DataType::U8 } else { dtype };
+        let caches =
+            if self.packed.is_some() { DataType::U8 } else { self.quantized.map_or(dtype, |codes| codes.dtype) };
         for slot in [PAST_KEY, PAST_VALUE] {
             let other = node.input(slot).map_or(caches, |id| graph[id].dtype);
             ensure!(other == caches, "input {slot} is {other}, but with a {dtype} query this cache must be {caches}");
