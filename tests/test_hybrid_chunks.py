@@ -37,6 +37,11 @@ def test_token_counts(each_arch, dtype):
 
 
 @slow
+def test_the_portable_ring(nibble):
+    check(nibble.with_options(arch="sm_80"), Recurrence().linear_attention(161))
+
+
+@slow
 @pytest.mark.parametrize(
     "form",
     [

@@ -201,8 +201,8 @@ NIBBLE_KERNEL(kThreads, 4) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const Tokens& in = p.in;
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, groups = in.heads / p.group;
-  // Neighbouring blocks read neighbouring channels.
-  const int group = blockIdx.x % groups, chunk = blockIdx.x / groups % p.chunks;
+  // The first chunks come last, so that the next launch finds them in L2.
+  const int group = blockIdx.x % groups, chunk = p.chunks - 1 - blockIdx.x / groups % p.chunks;
   const i64 sequence = blockIdx.x / groups / p.chunks, first_token = sequence * in.count + chunk * kTokens;
   const int tokens = in.count - chunk * kTokens, first_head = group * p.group, end_head = first_head + p.group;
 

@@ -7,6 +7,8 @@
 // g + 8 are the neighbouring columns 2g and 2g + 1. Rows of the values are aligned to 16 bytes.
 #include "common/fault.cuh"
 #include "hybrid/chunks.cuh"
+#include "hybrid/formulas.cuh"
+#include "ptx/bulk.cuh"
 #include "ptx/copy.cuh"
 
 using T = ELEMENT;
@@ -33,19 +35,42 @@ struct Stage {
   SharedRecord shared;
   HeadRecord head;
   Vector values[kTokens][kRowVectors + 1];  // the padding spreads a column over the banks
+  Barrier landed;
+
+#if NIBBLE_ARCH >= 90
+  // In bulk, since small copies hold up the warps that issue them, and the SM has no others to turn to.
+  DEVICE void prepare() {
+    barrier_init(&landed, 1);
+    fence_async();
+  }
+  DEVICE void request(const SharedRecord& shared_record, const HeadRecord& head_record) {
+    if (threadIdx.x > 0) return;
+    barrier_arrive_expecting(&landed, sizeof(SharedRecord) + sizeof(HeadRecord));
+    copy_bulk(&shared, &shared_record, sizeof(SharedRecord), &landed, lasting_policy());
+    copy_bulk(&head, &head_record, sizeof(HeadRecord), &landed, lasting_policy());
+  }
+  DEVICE void await(int round) { barrier_await(&landed, round % 2); }
+#else
+  DEVICE void prepare() {}
+  DEVICE void request(const SharedRecord& shared_record, const HeadRecord& head_record) {
+    copy(shared, shared_record);
+    copy(head, head_record);
+  }
+  DEVICE void await(int) {}
+
+  template <class Record>
+  static DEVICE void copy(Record& to, const Record& from) {
+    constexpr int kVectors = sizeof(Record) / sizeof(Vector);
+#pragma unroll
+    for (int first = 0; first < kVectors; first += kThreads) {
+      const int at = first + threadIdx.x;
+      if (first + kThreads <= kVectors || at < kVectors)
+        copy_async(reinterpret_cast<Vector*>(&to) + at, reinterpret_cast<const Vector*>(&from) + at);
+    }
+  }
+#endif
 };
 static_assert(sizeof(Stage) == STAGE_BYTES);
-
-template <class Record>
-DEVICE void request(Record& to, const Record& from) {
-  constexpr int kVectors = sizeof(Record) / sizeof(Vector);
-#pragma unroll
-  for (int first = 0; first < kVectors; first += kThreads) {
-    const int at = first + threadIdx.x;
-    if (first + kThreads <= kVectors || at < kVectors)
-      copy_async(reinterpret_cast<Vector*>(&to) + at, reinterpret_cast<const Vector*>(&from) + at);
-  }
-}
 
 // Sums of 8 kTiles columns, rounded to a operands. Each row has a unit of its own.
 template <int kTiles>
@@ -72,11 +97,15 @@ struct Rounded {
 struct State {
   float sums[kKeyTiles][4];
 
-  // Calls visit(element, its offset from the lane's first).
+  // Calls visit(an element, its neighbour in memory, their offset from the lane's first).
   template <class Visit>
-  DEVICE void each(Visit visit) {
+  DEVICE void each_pair(Visit visit) {
 #pragma unroll
-    for (int i = 0; i < 4 * kKeyTiles; ++i) visit(sums[i / 4][i % 4], offset(i / 4 * 8 + i % 2, i / 2 % 2));
+    for (int i = 0; i < 2 * kKeyTiles; ++i) {
+      float (&tile)[4] = sums[i / 2];
+      if (VALUE_MAJOR) visit(tile[i % 2 * 2], tile[i % 2 * 2 + 1], offset(i / 2 * 8, i % 2));
+      if (!VALUE_MAJOR) visit(tile[i % 2], tile[i % 2 + 2], offset(i / 2 * 8 + i % 2, 0));
+    }
   }
 
   static DEVICE int offset(int row, int column) {
@@ -84,7 +113,18 @@ struct State {
   }
 
   DEVICE void load(const S* first) {
-    each([&](float& x, int at) { x = first ? to_float(first[at]) : 0.f; });
+    *this = {};
+    if (!first) return;
+    each_pair([&](float& x, float& y, int at) {
+      const auto pair = *reinterpret_cast<const Pack<S, 2>*>(first + at);
+      x = to_float(pair.at[0]), y = to_float(pair.at[1]);
+    });
+  }
+
+  DEVICE void store(S* first) {
+    each_pair([&](float x, float y, int at) {
+      *reinterpret_cast<Pack<S, 2>*>(first + at) = {from_float<S>(x), from_float<S>(y)};
+    });
   }
 
   // Takes in a chunk, and calls emit(token, a pair of outputs) for the lane's tokens.
@@ -138,9 +178,11 @@ struct State {
 };
 
 NIBBLE_KERNEL(kThreads, 2) {
+  Stage* stages = reinterpret_cast<Stage*>(shared_memory());
+  if (threadIdx.x < STAGES) stages[threadIdx.x].prepare();
+  sync_block();
   await_previous();
   release_next();
-  Stage* stages = reinterpret_cast<Stage*>(shared_memory());
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
   const int all_head = blockIdx.x / kSlices, head = all_head % p.heads,
             first_column = blockIdx.x % kSlices * kBlockColumns;
@@ -154,8 +196,7 @@ NIBBLE_KERNEL(kThreads, 2) {
   const auto fetch = [&](int chunk) {
     if (chunk < p.chunks) {
       Stage& stage = stages[chunk % STAGES];
-      request(stage.shared, shared_records[chunk]);
-      request(stage.head, head_records[chunk]);
+      stage.request(shared_records[chunk], head_records[chunk]);
 #pragma unroll
       for (int first = 0; first < kTokens; first += kThreads / kRowVectors) {
         const int row = first + threadIdx.x / kRowVectors, at = threadIdx.x % kRowVectors,
@@ -181,6 +222,7 @@ NIBBLE_KERNEL(kThreads, 2) {
     await_copies<STAGES - 2>();
     sync_block();
     fetch(chunk + STAGES - 1);
+    stages[chunk % STAGES].await(chunk / STAGES);
     if (!has_columns) continue;
     const int tokens = p.tokens - chunk * kTokens;
     state.advance(stages[chunk % STAGES], p.scale, warp, lane, [&](int token, u32 pair) {
@@ -189,5 +231,5 @@ NIBBLE_KERNEL(kThreads, 2) {
   }
   if (!has_columns) return;
   if (faulted) state.load(past);
-  state.each([&](float x, int at) { p.present[first_element + at] = from_float<S>(x); });
+  state.store(p.present + first_element);
 }

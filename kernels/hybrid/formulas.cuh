@@ -18,7 +18,10 @@ DEVICE float log_decay(float x, float bias, float rate) {
 }
 
 // An element of a vector, over that vector's norm. A vector of zeros stays one.
-DEVICE float over_norm(float x, float norm) { return norm == 0.f ? 0.f : x * fast_reciprocal(norm); }
+DEVICE float over_norm(float x, float norm) {
+  const float inverse = fast_reciprocal(norm);
+  return norm == 0.f ? 0.f : x * inverse;
+}
 
 // The bits of `warp_sum`, where four neighbouring lanes hold eight neighbouring terms each.
 DEVICE float sum_as_warp(float (&terms)[8]) {

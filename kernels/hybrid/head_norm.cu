@@ -23,7 +23,7 @@ struct Params {
 using Piece = Pack<T, kOwn>;
 
 struct Batch {
-  Piece x[kBatch], gain[kBatch], gate[kBatch];
+  Piece x[kBatch], gate[kBatch];
 };
 
 template <int kTerms>
@@ -35,7 +35,7 @@ DEVICE float sum_over_head(float (&terms)[kTerms]) {
   }
 }
 
-NIBBLE_KERNEL(kThreads, 4) {
+NIBBLE_KERNEL(kThreads, 8) {
   release_next();
   const i64 index = i64(blockIdx.x) * (kThreads / kLanes) + threadIdx.x / kLanes;
   const int own = threadIdx.x % kLanes * kOwn, width = index < p.count ? WIDTH : 0;
@@ -49,9 +49,7 @@ NIBBLE_KERNEL(kThreads, 4) {
       const int at = first + i * kWarp + own;
       if (at >= width) continue;
       batch.x[i] = *reinterpret_cast<const Piece*>(p.in + token * p.in_stride + head * WIDTH + at);
-      if (!GATED) continue;
-      batch.gain[i] = *reinterpret_cast<const Piece*>(p.gain + at);
-      batch.gate[i] = *reinterpret_cast<const Piece*>(p.gate + token * p.gate_stride + head * WIDTH + at);
+      if (GATED) batch.gate[i] = *reinterpret_cast<const Piece*>(p.gate + token * p.gate_stride + head * WIDTH + at);
     }
     return batch;
   };
@@ -71,15 +69,16 @@ NIBBLE_KERNEL(kThreads, 4) {
     if (WIDTH > kBatch * kWarp) batch = load(first);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
+      const int at = first + i * kWarp + own;
+      if (at >= width) break;
+      const Piece gain = GATED ? *reinterpret_cast<const Piece*>(p.gain + at) : Piece{};
       Piece result;
 #pragma unroll
       for (int e = 0; e < kOwn; ++e) {
         const float y = over_norm(to_float(batch.x[i].at[e]), norm);
-        result.at[e] =
-            from_float<T>(GATED ? y * to_float(batch.gain[i].at[e]) * silu(to_float(batch.gate[i].at[e])) : y);
+        result.at[e] = from_float<T>(GATED ? y * to_float(gain.at[e]) * silu(to_float(batch.gate[i].at[e])) : y);
       }
-      const int at = first + i * kWarp + own;
-      if (at < width) *reinterpret_cast<Piece*>(p.out + index * WIDTH + at) = result;
+      *reinterpret_cast<Piece*>(p.out + index * WIDTH + at) = result;
     }
   }
 }

@@ -56,6 +56,12 @@ DEVICE void sleep_unless(Barrier* interrupt, u32 deadline) {
   sync_warp();
 }
 
+DEVICE u64 lasting_policy() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
 DEVICE void copy_bulk(void* to, const void* from, u32 bytes, Barrier* barrier, u64 policy) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::

@@ -56,12 +56,6 @@ DEVICE void barrier_arrive_in(Barrier* barrier, int rank) {
 // Every thread of the cluster that has not ended meets here.
 DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
-DEVICE u64 lasting_policy() {
-  u64 policy;
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-  return policy;
-}
-
 // Moves registers between the warpgroups of a block.
 template <int kRegisters>
 DEVICE void shrink_registers() {

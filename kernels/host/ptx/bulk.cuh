@@ -28,6 +28,8 @@ DEVICE void barrier_await(Barrier* barrier, u32 parity, u32 line = __builtin_LIN
 
 DEVICE void sleep_unless(Barrier*, u32) {}
 
+DEVICE u64 lasting_policy() { return 0; }
+
 DEVICE void copy_bulk(void* to, const void* from, u32 bytes, Barrier* barrier, u64) {
   host::runtime().copy_bulk(host::thread(), to, from, bytes, barrier);
 }

@@ -40,7 +40,7 @@ pub(super) fn plan(planner: &mut Planner<'_>, step: &Step) -> Result<()> {
     let shared_record = 4 * TOKENS * key_size;
     let head_record = 2 * TOKENS * (key_size + TOKENS) + 8 * TOKENS + 16;
     let workspace = TOKENS * (4 * (key_size + 8) + 8 * (TOKENS + 8) + 8 * (TOKENS + 8) + 32);
-    let stage = shared_record + head_record + 2 * TOKENS * (COLUMNS + 8);
+    let stage = shared_record + head_record + 2 * TOKENS * (COLUMNS + 8) + 16;
     let with_records =
         |kernel: KernelSpec| kernel.with("SHARED_RECORD_BYTES", shared_record).with("HEAD_RECORD_BYTES", head_record);
 
@@ -65,8 +65,8 @@ pub(super) fn plan(planner: &mut Planner<'_>, step: &Step) -> Result<()> {
         .shared((STAGES * stage).max(apart))
         .traffic(record_bytes + 2 * (step.output.bytes() + step.present.bytes()))
         .writes_vectors(step.output.place)
-        .writes(step.present.place)
-        .reads(step.past)
+        .writes_vectors(step.present.place)
+        .reads_vectors(step.past)
         .reads_vectors(values)
         .long(stride)
         .reads_vectors(shared_records.place)
