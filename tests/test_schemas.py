@@ -91,7 +91,8 @@ HANDLED = [
     f"{GQA.replace('Yv', 'Yv, Yscores')}, qk_output = 2> ({STATE})",
     f"{GQA.replace(', Yk, Yv', ', keys, values')}, local_window_size = 5, sliding_window_cache = 1> ({STATE})",
     f'{GQA.replace(", Yk, Yv", ", keys, values")}, k_quant_type = "PER_TENSOR", v_quant_type = "PER_TENSOR",'
-    ' kv_cache_bit_width = 8> (q, k, v, past_int8, past_int8, seqlens_k, total, "", "", "", "", "", cache_scale, cache_scale)',
+    " kv_cache_bit_width = 8>"
+    ' (q, k, v, past_int8, past_int8, seqlens_k, total, "", "", "", "", "", cache_scale, cache_scale)',
     "Y = IsInf <detect_negative = 0, detect_positive = 1> (x)",
     "Y = ConstantOfShape <value = float16[1] {15360}> (flat)",
     "Y = com.microsoft.RotaryEmbedding <num_heads = 1, rotary_embedding_dim = 32, interleaved = 1> (x, ids, cos, sin)",
