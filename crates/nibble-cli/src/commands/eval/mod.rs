@@ -3,6 +3,7 @@
 mod haystack;
 mod needle;
 mod perplexity;
+mod softmax;
 
 use std::fmt;
 use std::path::PathBuf;

@@ -7,8 +7,9 @@ use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
 use serde::Serialize;
 
+use super::softmax::Softmax;
 use crate::decoder::{Decoder, Style};
-use crate::logits::{Logits, argmax, finite};
+use crate::logits::{Logits, finite};
 use crate::progress;
 use crate::runtime::Session;
 use crate::text::Tokenizer;
@@ -93,25 +94,13 @@ fn score_rows(logits: &[Logits], targets: &[u32]) -> Result<Vec<Score>> {
 impl Score {
     fn of(row: &[f32], baseline: Option<&[f32]>, target: usize) -> Result<Self> {
         ensure!(target < row.len(), "the tokenizer gives the token {target}, beyond the model's {} logits", row.len());
-        let choice = argmax(row) as usize;
-        let log_sum = row.iter().map(|logit| f64::from((logit - row[choice]).exp())).sum::<f64>().ln();
-        let loss = log_sum + f64::from(row[choice] - row[target]);
-        let Some(baseline) = baseline else {
-            return Ok(Self { loss, baseline_loss: loss, divergence: 0.0, same_choice: true });
-        };
-        let expected = argmax(baseline) as usize;
-        let (mut sum, mut weighted_gaps) = (0.0, 0.0);
-        for (logit, reference) in row.iter().zip(baseline) {
-            let (logit, reference) = (logit - row[choice], reference - baseline[expected]);
-            let weight = f64::from(reference.exp());
-            sum += weight;
-            weighted_gaps += weight * (f64::from(reference) - f64::from(logit));
-        }
+        let ours = Softmax::of(row, row);
+        let theirs = baseline.map_or(ours, |baseline| Softmax::of(baseline, row));
         Ok(Self {
-            loss,
-            baseline_loss: sum.ln() + f64::from(baseline[expected] - baseline[target]),
-            divergence: (weighted_gaps / sum + (log_sum - sum.ln())).max(0.0),
-            same_choice: choice == expected,
+            loss: ours.log_sum - f64::from(row[target]),
+            baseline_loss: theirs.log_sum - f64::from(baseline.unwrap_or(row)[target]),
+            divergence: (theirs.mean_lead + (ours.log_sum - theirs.log_sum)).max(0.0),
+            same_choice: ours.choice == theirs.choice,
         })
     }
 }
