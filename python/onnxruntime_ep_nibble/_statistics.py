@@ -23,11 +23,13 @@ class Statistics(TypedDict):
     fallbacks: int
     fallback_reasons: dict[str, int]
     invalidations: int
+    caller_captures: int
     kernels: dict[str, int]
     tuner: dict[str, Any]
     declined: dict[str, dict[str, int]]
     weight_bytes: int
     arena_bytes: int
+    pinned_bytes: int
     options: dict[str, Any]
     device: Device
 

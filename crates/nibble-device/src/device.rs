@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 
 use crate::blas::Blas;
-use crate::{Address, Kernel, KernelOrigin, KernelSpec, Launch, TensorMap};
+use crate::{Address, Kernel, KernelOrigin, KernelSpec, Launch, Streams, TensorMap};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DeviceInfo {
@@ -56,12 +56,19 @@ pub trait Device: Send + Sync {
     fn blas(&self) -> Result<&dyn Blas> {
         bail!("cuBLASLt runs only on a GPU, and the device is {}", self.info().name)
     }
+    fn streams(&self) -> Result<&dyn Streams> {
+        bail!("only a GPU has CUDA streams, and the device is {}", self.info().name)
+    }
 
     fn launch(&self, launches: &[Launch]) -> Result<()>;
     /// Runs the launches once, without overlap, and returns the time of each.
     fn launch_timed(&self, launches: &[Launch]) -> Result<Vec<Duration>>;
     /// Records the launches as a graph. Runs nothing.
     fn record(&self, launches: &[Launch]) -> Result<Box<dyn Recording>>;
+    /// Whether launches still overlap when they are part of a graph.
+    fn records_overlap(&self) -> bool {
+        true
+    }
     fn synchronize(&self) -> Result<()>;
 }
 

@@ -7,9 +7,11 @@ mod device;
 mod launch;
 pub mod pool;
 pub mod sources;
+mod stream;
 pub mod table;
 pub mod tuner;
 
 pub use device::{Device, DeviceInfo, MappedMemory, Recording};
 pub use launch::{Address, Kernel, KernelSpec, Launch, TensorMap};
 pub use sources::{KernelOrigin, Sources};
+pub use stream::{Stream, Streams};

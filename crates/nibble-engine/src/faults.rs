@@ -66,6 +66,8 @@ impl Faults {
         self.device.synchronize()?;
         let (value, limit) = (word(1), word(2));
         self.reset()?;
+        // The caller's graphs do not go through the queue.
+        self.device.synchronize()?;
         let check = self.numbers.iter().find(|entry| *entry.1 == number);
         let ((node, message), _) = check.with_context(|| format!("a kernel reported the unknown check {number}"))?;
         bail!("{node}: {}", message.replace("{value}", &value.to_string()).replace("{limit}", &limit.to_string()))

@@ -51,6 +51,11 @@ impl Kernels {
         Ok(())
     }
 
+    /// Whether the call has been passed to [`Kernels::require`], or one like it.
+    pub fn has(&self, call: &Call) -> bool {
+        self.products.has(call) || self.compiled.contains_key(&call.kernel)
+    }
+
     /// For a call that was passed to [`Kernels::require`].
     pub fn get(&self, call: &Call) -> (Kernel, NameId) {
         match self.products.get(call) {

@@ -10,7 +10,9 @@
 //! | `recordings` | launches | a recorded graph, patched where it differs |
 
 mod binding;
+mod capture;
 mod claim;
+mod cuda_options;
 mod faults;
 mod kernels;
 mod known;
@@ -31,9 +33,11 @@ mod template;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use capture::Capture;
 pub use claim::{Claim, Declined, claim};
+pub use cuda_options::STREAM_OPTION;
 pub use memory::Memory;
-pub use options::{Options, default_cache_dir};
+pub use options::{GRAPHS_ALIAS, Options, default_cache_dir};
 pub use partition::extract;
 pub use program::{Arguments, RunMode};
 pub use read_speed::read_speed;

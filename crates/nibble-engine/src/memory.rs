@@ -17,10 +17,8 @@ impl Memory {
         Ok(Self { device: device.clone(), address: device.allocate(bytes)?, bytes })
     }
 
-    pub fn holding(device: &Arc<dyn Device>, contents: &[u8]) -> Result<Self> {
-        let memory = Self::new(device, contents.len())?;
-        device.upload(memory.address, contents)?;
-        Ok(memory)
+    pub(crate) fn idle(device: &Arc<dyn Device>, bytes: usize) -> Result<Self> {
+        Ok(Self { device: device.clone(), address: device.streams()?.allocate_idle(bytes)?, bytes })
     }
 }
 

@@ -4,9 +4,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use nibble_device::tuner::Tuning;
-use nibble_device::{DeviceInfo, KernelOrigin, Sources};
+use nibble_device::{DeviceInfo, KernelOrigin, Sources, Stream};
 use nibble_ops::{GemmMode, Target};
 use serde::{Serialize, Serializer};
+
+use crate::cuda_options;
 
 const NAMES: [&str; 13] = [
     "graphs",
@@ -24,7 +26,7 @@ const NAMES: [&str; 13] = [
     "fail_capture",
 ];
 /// ONNX Runtime's name for `graphs`.
-const GRAPHS_ALIAS: &str = "enable_cuda_graph";
+pub const GRAPHS_ALIAS: &str = "enable_cuda_graph";
 const PREFETCH_ALIAS: &str = "ONNX_GENAI_ZP_SPLITK_PREFETCH";
 const PREFIX: &str = "NIBBLE_";
 /// Variables that belong to the process and are no options.
@@ -59,6 +61,10 @@ pub struct Options {
     pub profile: Option<PathBuf>,
     pub graph_cache: usize,
     pub fail_capture: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user_compute_stream: Option<Stream>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu_mem_limit: Option<usize>,
 }
 
 impl Options {
@@ -84,6 +90,8 @@ impl Options {
             profile: None,
             graph_cache: 16,
             fail_capture: false,
+            user_compute_stream: None,
+            gpu_mem_limit: None,
         };
         // Later settings win, so second names come before first names and variables before provider options.
         let mut by_variable = vec![(PREFETCH_ALIAS.into(), "prefetch"), (variable_of(GRAPHS_ALIAS), "graphs")];
@@ -93,8 +101,13 @@ impl Options {
                 options.set(name, value, arch).with_context(|| format!("bad value '{value}' for {variable}"))?;
             }
         }
-        if let Some((key, _)) = provider.iter().find(|(key, _)| key != GRAPHS_ALIAS && !NAMES.contains(&&**key)) {
-            bail!("unknown provider option '{key}'; the options are {}", NAMES.join(", "));
+        for (key, value) in provider.iter().filter(|(key, _)| key != GRAPHS_ALIAS && !NAMES.contains(&&**key)) {
+            let known = cuda_options::set(&mut options, key, value, provider);
+            ensure!(
+                known.with_context(|| format!("bad value '{value}' for the option {key}"))?,
+                "unknown provider option '{key}'; the options are {}, and those of ONNX Runtime's CUDA provider",
+                NAMES.join(", ")
+            );
         }
         for (key, name) in [(GRAPHS_ALIAS, "graphs")].into_iter().chain(NAMES.map(|name| (name, name))) {
             if let Some(value) = find(provider, key) {
@@ -130,6 +143,13 @@ impl Options {
 
     pub fn kernel_origin(&self) -> KernelOrigin {
         KernelOrigin { sources: self.sources.clone(), cache_dir: self.cache_dir.clone() }
+    }
+
+    /// Refuses to let the session's weights and intermediates grow to `bytes`, if that is beyond its limit.
+    pub(crate) fn admit(&self, bytes: usize) -> Result<()> {
+        let limit = self.gpu_mem_limit.unwrap_or(usize::MAX);
+        ensure!(bytes <= limit, "weights and intermediates need {bytes} bytes, but gpu_mem_limit is {limit}");
+        Ok(())
     }
 
     fn set(&mut self, name: &str, value: &str, device_arch: u32) -> Result<()> {
@@ -198,7 +218,7 @@ fn find<'a>(pairs: &'a [(String, String)], key: &str) -> Option<&'a str> {
     pairs.iter().find(|pair| pair.0 == key).map(|pair| &*pair.1)
 }
 
-fn switch(value: &str) -> Result<bool> {
+pub(crate) fn switch(value: &str) -> Result<bool> {
     match &*value.to_ascii_lowercase() {
         "1" | "true" | "on" => Ok(true),
         "0" | "false" | "off" => Ok(false),

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use nibble_graph::ValueId;
 use nibble_ops::{Buffer, NodePlan, Planner, Target, Tensor};
 
+use crate::capture::Capture;
 use crate::faults::Faults;
 use crate::kernels::Kernels;
 use crate::layout::Layout;
@@ -62,6 +63,8 @@ pub(crate) struct Resources<'a> {
     pub target: &'a Target,
     pub kernels: &'a mut Kernels,
     pub faults: &'a mut Faults,
+    /// Loading and timing kernels could spoil the caller's capture.
+    pub in_capture: bool,
 }
 
 impl Plan {
@@ -69,7 +72,11 @@ impl Plan {
         let mut stale = vec![base.is_none(); model.nodes.len()];
         let inputs = input_tensors(model, key, base, &mut stale);
         let replanned = replan(model, &inputs, base, &mut stale, resources.target)?;
-        resources.kernels.require(replanned.iter().flat_map(|(_, plan)| &plan.calls))?;
+        let calls = replanned.iter().flat_map(|(_, plan)| &plan.calls);
+        if resources.in_capture && !calls.clone().all(|call| resources.kernels.has(call)) {
+            return Err(Capture::refusal("kernels cannot be compiled", "run once with these shapes before it"));
+        }
+        resources.kernels.require(calls)?;
 
         let mut nodes = base.map(|base| base.nodes.clone()).unwrap_or_default();
         let mut layout = base.map(|base| &base.layout);

@@ -74,6 +74,10 @@ impl Products {
         Ok(())
     }
 
+    pub fn has(&self, call: &Call) -> bool {
+        key(call).is_some_and(|key| self.chosen.contains_key(&key))
+    }
+
     /// `None` unless the call is one of the library, which has been passed to [`Products::require`].
     pub fn get(&self, call: &Call) -> Option<Kernel> {
         key(call).map(|key| self.chosen[&key])

@@ -7,6 +7,7 @@ use nibble_device::{Address, Device};
 use nibble_ops::Target;
 
 use crate::binding::{Addresses, Binding, Step};
+use crate::capture::{Capture, PinnedArenas};
 use crate::faults::Faults;
 use crate::kernels::Kernels;
 use crate::memory::Arena;
@@ -43,6 +44,9 @@ pub(crate) struct Shared {
     pub kernels: Kernels,
     pub faults: Faults,
     pub arena: Arena,
+    pub pinned: PinnedArenas,
+    pub weight_bytes: usize,
+    pub options: Options,
     pub profile: Option<Profile>,
 }
 
@@ -74,21 +78,47 @@ impl Program {
         }
     }
 
-    /// Queues one step.
-    pub fn step(&mut self, shared: &mut Shared, arguments: &mut dyn Arguments, graphs: bool) -> Result<Outcome> {
-        let Shared { device, target, kernels, faults, arena, profile } = shared;
+    /// Works out the launches of a step.
+    fn prepare(&mut self, shared: &mut Shared, arguments: &mut dyn Arguments, capture: Option<&Capture>) -> Result<()> {
+        let Shared { device, target, kernels, faults, arena, pinned, weight_bytes, options, .. } = shared;
         self.addresses.nowhere = faults.nowhere();
         self.read_inputs(&**device, arguments)?;
-        let plan = self.plans.get(&self.model, &self.key, Resources { target, kernels, faults })?;
+        let resources = Resources { target, kernels, faults, in_capture: capture.is_some() };
+        let plan = self.plans.get(&self.model, &self.key, resources)?;
         // The arena comes first: giving a large one back may be what makes room for the outputs.
-        self.addresses.arena = arena.fit(device, self.index, plan.layout.arena_bytes)?;
+        let bytes = plan.layout.arena_bytes;
+        self.addresses.arena = match capture {
+            Some(capture) => pinned.fit(capture, bytes, |all| options.admit(*weight_bytes + arena.bytes() + all))?,
+            None => {
+                options.admit(*weight_bytes + pinned.bytes() + bytes)?;
+                arena.fit(device, self.index, bytes)?
+            }
+        };
         for (index, tensor) in plan.outputs(&self.model).enumerate() {
             self.addresses.push(&tensor.shape, arguments.output(index, &tensor.shape)?);
         }
         let (device, overlaps) = (&**device, target.overlaps());
-        self.binding.update(Step { device, model: &self.model, plan, addresses: &self.addresses, overlaps })?;
+        self.binding.update(Step { device, model: &self.model, plan, addresses: &self.addresses, overlaps })
+    }
 
-        let launches = &self.binding.launches;
+    /// Adds one step to the caller's graph.
+    pub fn capture(&mut self, shared: &mut Shared, arguments: &mut dyn Arguments, capture: &Capture) -> Result<()> {
+        if shared.profile.is_some() {
+            return Err(Capture::refusal("launches cannot be timed", "leave out the option profile"));
+        }
+        if let Some(index) = self.model.inputs.iter().position(|input| input.known) {
+            let problem = format!("'{}' cannot be read back to work out a shape", self.model.argument_names[index]);
+            return Err(Capture::refusal(&problem, "use a model whose shapes follow from those of its inputs"));
+        }
+        self.prepare(shared, arguments, Some(capture))?;
+        capture.add(&self.binding.launches)
+    }
+
+    /// Queues one step.
+    pub fn step(&mut self, shared: &mut Shared, arguments: &mut dyn Arguments, graphs: bool) -> Result<Outcome> {
+        self.prepare(shared, arguments, None)?;
+        let Shared { device, kernels, profile, .. } = shared;
+        let (device, launches) = (&**device, &self.binding.launches);
         match (profile, &mut self.recordings) {
             (Some(profile), _) => profile.run(device, &self.binding, &self.model, &kernels.names)?,
             (None, Some(recordings)) if graphs && !launches.is_empty() => {

@@ -5,11 +5,12 @@ use std::io::Write;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use nibble_device::Device;
 use nibble_graph::Graph;
 use nibble_ops::{GemmMode, Target};
 
+use crate::capture::{Capture, PinnedArenas, collect_released};
 use crate::faults::Faults;
 use crate::kernels::Kernels;
 use crate::memory::{Arena, TrimOnDrop};
@@ -18,7 +19,7 @@ use crate::options::arch_name;
 use crate::profile::Profile;
 use crate::program::{Program, Shared};
 use crate::statistics::{Counts, Statistics, Versions};
-use crate::{Arguments, Declined, Options, RunMode, lock};
+use crate::{Arguments, Declined, Options, RunMode, STREAM_OPTION, lock};
 
 /// Oldest first.
 static LIVE: Mutex<Vec<Weak<Session>>> = Mutex::new(Vec::new());
@@ -42,7 +43,8 @@ pub struct Session {
     target: Target,
     versions: Versions,
     warn: Box<dyn Fn(&str) + Send + Sync>,
-    state: Mutex<State>,
+    /// The caller's graphs hold it too, for its weights and its fault record.
+    state: Arc<Mutex<State>>,
     /// Apart from `state`, so that reading statistics never waits for a step.
     counts: Mutex<Counts>,
 }
@@ -61,6 +63,22 @@ impl Session {
         if options.gemm == GemmMode::Tuned {
             device.blas().context("gemm=tuned needs cuBLASLt, which the other values of gemm do not")?;
         }
+        collect_released();
+        if let Some(stream) = options.user_compute_stream {
+            let streams = device.streams().and_then(|streams| streams.check(stream).map(|()| streams));
+            let streams =
+                streams.with_context(|| format!("bad value '{}' for the option {STREAM_OPTION}", stream.0))?;
+            ensure!(!streams.is_capturing(stream)?, "a session cannot be opened while its stream is being captured");
+            // Its owner may have freed tensors that work on it still uses.
+            streams.follow(stream)?;
+        }
+        if options.graphs && target.overlaps() && !device.records_overlap() {
+            let driver = &info.driver;
+            (host.warn)(&format!(
+                "under {driver}, the launches of a graph cannot overlap, so decoding is slower; \
+                 install NVIDIA driver 545 or later, for CUDA 12.3"
+            ));
+        }
         let versions = Versions {
             name: info.name.clone(),
             arch: arch_name(info.arch),
@@ -73,10 +91,13 @@ impl Session {
             kernels: Kernels::new(device.clone(), &options),
             faults: Faults::new(&device)?,
             arena: Arena::default(),
+            pinned: PinnedArenas::default(),
+            weight_bytes: 0,
+            options: options.clone(),
             profile: options.profile.is_some().then(Profile::new),
             device: device.clone(),
         };
-        let state = Mutex::new(State { programs: Vec::new(), shared, _trim: TrimOnDrop(device.clone()) });
+        let state = Arc::new(Mutex::new(State { programs: Vec::new(), shared, _trim: TrimOnDrop(device.clone()) }));
         let mut live = lock(&LIVE);
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
         let session =
@@ -106,9 +127,38 @@ impl Session {
     pub fn load(&self, graph: Graph<'_>) -> Result<ProgramId> {
         let State { programs, shared, .. } = &mut *lock(&self.state);
         let model = Model::load(graph, &shared.device, &self.target, self.options.kernel_origin())?;
-        lock(&self.counts).weight_bytes += model.weights.bytes();
+        self.options.admit(shared.weight_bytes + model.weights.bytes())?;
+        shared.weight_bytes += model.weights.bytes();
+        lock(&self.counts).weight_bytes = shared.weight_bytes;
         programs.push(Program::new(programs.len(), model, &self.options));
         Ok(ProgramId(programs.len() - 1))
+    }
+
+    /// Puts later steps after the work on the caller's stream. If that is being recorded, returns the capture instead.
+    pub fn follow_caller(&self) -> Result<Option<Capture>> {
+        let Some(stream) = self.options.user_compute_stream else { return Ok(None) };
+        let capture = Capture::of(&self.device, stream)?;
+        if capture.is_none() {
+            collect_released();
+            self.device.streams()?.follow(stream)?;
+        }
+        Ok(capture)
+    }
+
+    /// Puts later work on the caller's stream after the steps so far.
+    pub fn precede_caller(&self) -> Result<()> {
+        self.options.user_compute_stream.map_or(Ok(()), |stream| self.device.streams()?.precede(stream))
+    }
+
+    /// Adds one step to the caller's graph, which from then on keeps all of the session's memory that it uses.
+    pub fn capture(&self, program: ProgramId, arguments: &mut dyn Arguments, capture: &Capture) -> Result<()> {
+        capture.pin(self.state.clone())?;
+        let State { programs, shared, .. } = &mut *lock(&self.state);
+        programs[program.0].capture(shared, arguments, capture)?;
+        let mut counts = lock(&self.counts);
+        counts.caller_captures += 1;
+        counts.pinned_bytes = shared.pinned.bytes();
+        Ok(())
     }
 
     /// Runs one step.
@@ -119,7 +169,7 @@ impl Session {
         let outcome = program.step(shared, arguments, mode.graphs);
         // Counting happens while the device is busy.
         let mut counts = lock(&self.counts);
-        counts.arena_bytes = shared.arena.bytes();
+        (counts.arena_bytes, counts.pinned_bytes) = (shared.arena.bytes(), shared.pinned.bytes());
         shared.kernels.products.update(&mut counts.tuner);
         let outcome = outcome?;
         let first_fallback = counts.add_step(&outcome, &program.binding.origins, &shared.kernels.names);
@@ -134,8 +184,12 @@ impl Session {
         Ok(())
     }
 
-    /// Waits for queued steps and reports their faults.
+    /// Waits for queued steps and for the caller's stream, and reports faults. Inside a capture it does nothing.
     pub fn synchronize(&self) -> Result<()> {
+        self.follow_caller()?.map_or_else(|| self.drain(), |_| Ok(()))
+    }
+
+    fn drain(&self) -> Result<()> {
         let state = lock(&self.state);
         state.shared.device.synchronize()?;
         state.shared.faults.check()
@@ -155,7 +209,9 @@ impl Session {
 
     /// Waits for queued steps and writes the statistics and the profile. Returns everything that went wrong.
     pub fn finish(&self) -> Vec<anyhow::Error> {
-        let mut results = vec![self.synchronize()];
+        // The caller's stream may be gone by now.
+        let mut results = vec![self.drain()];
+        collect_released();
         if let Some(path) = &self.options.stats_file {
             // One write, so that the lines of several processes do not mix.
             let line = self.statistics() + "\n";
@@ -167,6 +223,8 @@ impl Session {
             let written = profile.write(path, self.id);
             results.push(written.with_context(|| format!("cannot write the profile to {}", path.display())));
         }
+        // The caller's graphs may keep the rest.
+        lock(&self.state).shared.arena = Arena::default();
         results.into_iter().filter_map(Result::err).collect()
     }
 }

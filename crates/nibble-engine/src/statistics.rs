@@ -28,8 +28,10 @@ pub(crate) struct Counts {
     fallbacks: u64,
     fallback_reasons: BTreeMap<String, u64>,
     invalidations: u64,
+    pub caller_captures: u64,
     pub weight_bytes: usize,
     pub arena_bytes: usize,
+    pub pinned_bytes: usize,
     pub declined: Declined,
     pub tuner: TunerCounts,
     /// By `NameId`.

@@ -5,7 +5,8 @@ use std::ffi::{c_char, c_void};
 
 use ort_sys::{
     OrtAllocator, OrtCustomOpDomain, OrtEpDevice, OrtGraph, OrtHardwareDevice, OrtHardwareDeviceType, OrtKernelContext,
-    OrtKeyValuePairs, OrtLogger, OrtMemoryInfo, OrtNode, OrtRunOptions, OrtSessionOptions, OrtStatusPtr, OrtValue,
+    OrtKernelInfo, OrtKeyValuePairs, OrtLogger, OrtMemType, OrtMemoryInfo, OrtNode, OrtRunOptions, OrtSessionOptions,
+    OrtStatusPtr, OrtValue,
 };
 
 /// The version of these layouts. ONNX Runtime trusts it to know which fields exist.
@@ -15,12 +16,15 @@ pub const VERSION: u32 = 26;
 pub type Unused = Option<unsafe extern "system" fn()>;
 
 pub type OrtEpGraphSupportInfo = c_void;
+pub type OrtKernelDef = c_void;
+pub type OrtKernelDefBuilder = c_void;
+pub type OrtKernelRegistry = c_void;
 pub type OrtMemoryDevice = c_void;
 
 #[repr(C)]
 pub struct OrtEpFactory {
     pub ort_version_supported: u32,
-    pub GetName: extern "system" fn(*const Self) -> *const c_char,
+    pub GetName: unsafe extern "system" fn(*const Self) -> *const c_char,
     pub GetVendor: extern "system" fn(*const Self) -> *const c_char,
     pub GetSupportedDevices: unsafe extern "system" fn(
         *mut Self,
@@ -62,7 +66,7 @@ pub struct OrtEpFactory {
 #[repr(C)]
 pub struct OrtEp {
     pub ort_version_supported: u32,
-    pub GetName: extern "system" fn(*const Self) -> *const c_char,
+    pub GetName: unsafe extern "system" fn(*const Self) -> *const c_char,
     pub GetCapability:
         unsafe extern "system" fn(*mut Self, *const OrtGraph, *mut OrtEpGraphSupportInfo) -> OrtStatusPtr,
     pub Compile: unsafe extern "system" fn(
@@ -78,8 +82,10 @@ pub struct OrtEp {
     pub layout_and_options: [Unused; 3],
     pub OnRunStart: unsafe extern "system" fn(*mut Self, *const OrtRunOptions) -> OrtStatusPtr,
     pub OnRunEnd: unsafe extern "system" fn(*mut Self, *const OrtRunOptions, bool) -> OrtStatusPtr,
-    /// `CreateAllocator` to `IsConcurrentRunSupported`.
-    pub resources: [Unused; 5],
+    /// `CreateAllocator` to `GetCompiledModelCompatibilityInfo`.
+    pub resources: [Unused; 3],
+    pub GetKernelRegistry: unsafe extern "system" fn(*mut Self, *mut *const OrtKernelRegistry) -> OrtStatusPtr,
+    pub IsConcurrentRunSupported: Unused,
     pub Sync: unsafe extern "system" fn(*mut Self) -> OrtStatusPtr,
     /// `CreateProfiler` to `GetAvailableResource`. The capture hooks among them would bypass `Compute`, which must see
     /// every step's shapes and addresses.
@@ -99,6 +105,21 @@ pub struct OrtNodeComputeInfo {
     pub Compute: unsafe extern "system" fn(*mut Self, *mut c_void, *mut OrtKernelContext) -> OrtStatusPtr,
     pub ReleaseState: extern "system" fn(*mut Self, *mut c_void),
 }
+
+#[repr(C)]
+pub struct OrtKernelImpl {
+    pub ort_version_supported: u32,
+    pub flags: u32,
+    pub Compute: unsafe extern "system" fn(*mut Self, *mut OrtKernelContext) -> OrtStatusPtr,
+    pub Release: extern "system" fn(*mut Self),
+    /// `PrePackWeight` and `SetSharedPrePackedWeight`.
+    pub packing: [Unused; 2],
+}
+
+type CreateKernel =
+    unsafe extern "system" fn(*mut c_void, *const OrtKernelInfo, *mut *mut OrtKernelImpl) -> OrtStatusPtr;
+type SetText = unsafe extern "system" fn(*mut OrtKernelDefBuilder, *const c_char) -> OrtStatusPtr;
+type SetMemType = unsafe extern "system" fn(*mut OrtKernelDefBuilder, usize, OrtMemType) -> OrtStatusPtr;
 
 #[repr(C)]
 pub struct OrtDataTransferImpl {
@@ -150,6 +171,27 @@ pub struct OrtEpApi {
         *const OrtKeyValuePairs,
         *mut *mut OrtHardwareDevice,
     ) -> OrtStatusPtr,
+    ReleaseHardwareDevice: Unused,
+    pub CreateKernelRegistry: unsafe extern "system" fn(*mut *mut OrtKernelRegistry) -> OrtStatusPtr,
+    ReleaseKernelRegistry: Unused,
+    pub KernelRegistry_AddKernel: unsafe extern "system" fn(
+        *mut OrtKernelRegistry,
+        *const OrtKernelDef,
+        CreateKernel,
+        *mut c_void,
+    ) -> OrtStatusPtr,
+    pub CreateKernelDefBuilder: unsafe extern "system" fn(*mut *mut OrtKernelDefBuilder) -> OrtStatusPtr,
+    pub ReleaseKernelDefBuilder: unsafe extern "system" fn(*mut OrtKernelDefBuilder),
+    pub KernelDefBuilder_SetOperatorType: SetText,
+    pub KernelDefBuilder_SetDomain: SetText,
+    pub KernelDefBuilder_SetSinceVersion: unsafe extern "system" fn(*mut OrtKernelDefBuilder, i32, i32) -> OrtStatusPtr,
+    pub KernelDefBuilder_SetExecutionProvider: SetText,
+    pub KernelDefBuilder_SetInputMemType: SetMemType,
+    pub KernelDefBuilder_SetOutputMemType: SetMemType,
+    constraints_and_aliases: [Unused; 3],
+    pub KernelDefBuilder_Build:
+        unsafe extern "system" fn(*mut OrtKernelDefBuilder, *mut *mut OrtKernelDef) -> OrtStatusPtr,
+    pub ReleaseKernelDef: unsafe extern "system" fn(*mut OrtKernelDef),
 }
 
 #[cfg(test)]
@@ -174,7 +216,9 @@ mod tests {
             GetCustomOpDomains 136);
         assert_eq!(size_of::<OrtEp>(), 176);
         assert_offsets!(OrtEp: GetName 8, GetCapability 16, Compile 24, ReleaseNodeComputeInfos 32, OnRunStart 64,
-            OnRunEnd 72, Sync 120);
+            OnRunEnd 72, GetKernelRegistry 104, Sync 120);
+        assert_eq!(size_of::<OrtKernelImpl>(), 40);
+        assert_offsets!(OrtKernelImpl: flags 4, Compute 8, Release 16);
         assert_eq!(size_of::<OrtNodeFusionOptions>(), 8);
         assert_offsets!(OrtNodeFusionOptions: drop_constant_initializers 4);
         assert_eq!(size_of::<OrtNodeComputeInfo>(), 32);
@@ -184,8 +228,9 @@ mod tests {
         assert_offsets!(OrtEpApi: CreateEpDevice 0, EpGraphSupportInfo_AddNodesToFuse 16,
             EpDevice_AddAllocatorInfo 40, MemoryInfo_GetMemoryDevice 48, Value_GetMemoryDevice 56,
             MemoryDevice_GetDeviceType 72, MemoryDevice_GetMemoryType 80, MemoryDevice_GetVendorId 88,
-            MemoryDevice_GetDeviceId 96, CreateHardwareDevice 128);
+            MemoryDevice_GetDeviceId 96, CreateHardwareDevice 128, CreateKernelRegistry 144,
+            KernelDefBuilder_SetOperatorType 184, KernelDefBuilder_Build 256, ReleaseKernelDef 264);
         assert_eq!(size_of::<OrtAllocator>(), 64);
-        assert_offsets!(OrtAllocator: Alloc 8, Free 16, Info 24, Reserve 32);
+        assert_offsets!(OrtAllocator: Alloc 8, Free 16, Info 24, Reserve 32, AllocOnStream 48);
     }
 }

@@ -1,15 +1,21 @@
 //! Device memory for ONNX Runtime's tensors. The device does the pooling.
 
+use std::collections::BTreeMap;
 use std::ffi::c_void;
-use std::sync::{Mutex, PoisonError};
+use std::ptr::null_mut;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Result, anyhow};
 use nibble_device::Address;
-use ort_sys::{OrtAllocator, OrtAllocatorType, OrtDeviceMemoryType, OrtMemoryInfo, OrtMemoryInfoDeviceType};
+use nibble_engine::Memory;
+use ort_sys::{
+    OrtAllocator, OrtAllocatorType, OrtDeviceMemoryType, OrtMemoryInfo, OrtMemoryInfoDeviceType, OrtSyncStream,
+};
 
 use crate::abi::VERSION;
-use crate::api::{catch, ort, warn_without_logger};
+use crate::api::{catch, ort, runtime, warn_without_logger};
 use crate::devices::{Offer, VENDOR_ID};
+use crate::run::with_run;
 
 /// `Alloc` can only return null, and ONNX Runtime goes on to make a tensor of that. The reason waits here until the
 /// tensor is used.
@@ -21,6 +27,8 @@ pub struct Allocator {
     base: OrtAllocator,
     pub memory_info: *const OrtMemoryInfo,
     pub offer: Offer,
+    /// Tensors made inside a capture. The graph holds them too, as ONNX Runtime frees some when the run ends.
+    captured: Mutex<BTreeMap<Address, Arc<Memory>>>,
 }
 
 impl Allocator {
@@ -32,7 +40,7 @@ impl Allocator {
             Info: Some(info),
             Reserve: Some(reserve),
             GetStats: None,
-            AllocOnStream: None,
+            AllocOnStream: Some(allocate_on_stream),
             Shrink: None,
         };
         // This name and alignment make it the memory that clients call "cuda".
@@ -43,7 +51,29 @@ impl Allocator {
         // SAFETY: the name is a static C string.
         let memory_info =
             unsafe { ort!(CreateMemoryInfo_V2(name, gpu, VENDOR_ID, ordinal, kind, alignment, pooled_by_us) => _)? };
-        Ok(Self { base, memory_info, offer })
+        Ok(Self { base, memory_info, offer, captured: Mutex::default() })
+    }
+
+    /// `stream` is the one that will use the memory, or null.
+    fn allocate(&self, bytes: usize, stream: *mut c_void) -> Result<Address> {
+        // ONNX Runtime may not survive a null, and the next step or copy meets the same stream and reports it.
+        let capture = with_run(|run| Ok(run.meet(stream).ok().and(run.capture.clone())))?.flatten();
+        if let Some(capture) = capture {
+            let memory = capture.allocate(bytes)?;
+            let address = memory.address;
+            self.captured.lock().unwrap_or_else(PoisonError::into_inner).insert(address, memory);
+            return Ok(address);
+        }
+        let device = self.offer.open()?;
+        let address = device.allocate(bytes)?;
+        with_run(|run| run.before_neighbour()).or_else(|error| device.free(address).and(Err(error)))?;
+        Ok(address)
+    }
+
+    fn free(&self, address: Address) -> Result<()> {
+        with_run(|run| run.after_neighbour())?;
+        let captured = self.captured.lock().unwrap_or_else(PoisonError::into_inner).remove(&address);
+        if captured.is_some() { Ok(()) } else { self.offer.open()?.free(address) }
     }
 }
 
@@ -58,9 +88,23 @@ pub fn address_of(data: *const u8, empty: bool) -> Result<Address> {
 }
 
 unsafe extern "system" fn allocate(this: *mut OrtAllocator, bytes: usize) -> *mut c_void {
-    // SAFETY: `this` is the first field of an `Allocator`.
-    let offer = unsafe { &(*this.cast::<Allocator>()).offer };
-    let address = catch(|| offer.open()?.allocate(bytes.max(1))).unwrap_or_else(|error| {
+    // SAFETY: the conditions are the same.
+    unsafe { allocate_on_stream(this, bytes, null_mut()) }
+}
+
+unsafe extern "system" fn allocate_on_stream(
+    this: *mut OrtAllocator,
+    bytes: usize,
+    stream: *mut OrtSyncStream,
+) -> *mut c_void {
+    // SAFETY: `this` is the first field of an `Allocator`, and the stream is lent for this call.
+    let (this, stream) = unsafe {
+        (
+            &*this.cast::<Allocator>(),
+            if stream.is_null() { null_mut() } else { (runtime().api.SyncStream_GetHandle)(stream) },
+        )
+    };
+    let address = catch(|| this.allocate(bytes.max(1), stream)).unwrap_or_else(|error| {
         *LAST_FAILURE.lock().unwrap_or_else(PoisonError::into_inner) = Some(format!("{error:#}"));
         0
     });
@@ -74,9 +118,9 @@ unsafe extern "system" fn reserve(this: *const OrtAllocator, bytes: usize) -> *m
 
 unsafe extern "system" fn free(this: *mut OrtAllocator, data: *mut c_void) {
     // SAFETY: `this` is the first field of an `Allocator`.
-    let offer = unsafe { &(*this.cast::<Allocator>()).offer };
+    let this = unsafe { &*this.cast::<Allocator>() };
     if !data.is_null()
-        && let Err(error) = catch(|| offer.open()?.free(data as Address))
+        && let Err(error) = catch(|| this.free(data as Address))
     {
         warn_without_logger(&format!("cannot free a tensor: {error:#}"));
     }

@@ -1,37 +1,32 @@
 //! A fused node: one loaded program, and its steps.
 
-use std::cell::Cell;
 use std::collections::HashMap;
 use std::ffi::c_void;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use nibble_device::Address;
-use nibble_engine::{Arguments, Memory, ProgramId, RunMode, Session};
+use nibble_engine::{Arguments, ProgramId};
 use nibble_graph::ValueId;
 use ort_sys::{OrtKernelContext, OrtMemoryInfoDeviceType, OrtStatusPtr, OrtValue};
 
 use crate::abi::{OrtNodeComputeInfo, VERSION};
 use crate::allocator::address_of;
-use crate::api::{TensorView, guard, ort, runtime, slice};
+use crate::api::{TensorView, guard, ort, runtime};
 use crate::convert::{Source, SourceNode};
-
-thread_local! {
-    /// The mode of the run on this thread. A step on a worker of the parallel executor gets the default, which is safe.
-    pub static RUN_MODE: Cell<RunMode> = const { Cell::new(RunMode::DEFAULT) };
-}
+use crate::run::Runner;
 
 #[repr(C)]
 pub struct FusedNode {
     base: OrtNodeComputeInfo,
-    session: Arc<Session>,
+    runner: Arc<Runner>,
     program: ProgramId,
     /// For each input of the program, its index in the kernel context. Outputs have the same index in both.
     input_indices: Vec<usize>,
 }
 
 impl FusedNode {
-    pub fn load(session: &Arc<Session>, source: Source<'_>, node: SourceNode<'_>) -> Result<Self> {
+    pub fn load(runner: &Arc<Runner>, source: Source<'_>, node: SourceNode<'_>) -> Result<Self> {
         let mut graph = source.convert()?;
         // The fused node lists its arguments in an order of its own.
         let [inputs, outputs] = node.argument_names()?;
@@ -50,7 +45,7 @@ impl FusedNode {
             Compute: compute,
             ReleaseState: release_state,
         };
-        Ok(Self { base, session: session.clone(), program: session.load(graph)?, input_indices })
+        Ok(Self { base, runner: runner.clone(), program: runner.session.load(graph)?, input_indices })
     }
 }
 
@@ -58,8 +53,6 @@ impl FusedNode {
 struct KernelContext<'a> {
     context: *mut OrtKernelContext,
     node: &'a FusedNode,
-    /// Device copies of the inputs that came in host memory.
-    uploads: Vec<Memory>,
 }
 
 /// # Safety
@@ -78,18 +71,8 @@ impl Arguments for KernelContext<'_> {
             let value = ort!(KernelContext_GetInput(self.context, self.node.input_indices[index]) => _)?;
             (TensorView::of(value)?, is_on_host(value))
         };
-        let empty = tensor.shape.contains(&0);
-        let address = address_of(tensor.data, empty)?;
-        if !on_host || empty {
-            return Ok((tensor.shape, address));
-        }
-        // The `MemcpyFromHost` that ONNX Runtime lends to plugins leaves a CPU node's result in host memory.
-        // SAFETY: the tensor is in host memory and has this size.
-        let bytes = unsafe { slice(tensor.data, tensor.dtype.bytes(tensor.shape.iter().product())) };
-        let upload = Memory::holding(self.node.session.device(), bytes)?;
-        let address = upload.address;
-        self.uploads.push(upload);
-        Ok((tensor.shape, address))
+        ensure!(!on_host, "ONNX Runtime left input {index} in host memory");
+        Ok((tensor.shape, address_of(tensor.data, tensor.shape.contains(&0))?))
     }
 
     fn output(&mut self, index: usize, shape: &[usize]) -> Result<Address> {
@@ -122,8 +105,11 @@ unsafe extern "system" fn compute(
 ) -> OrtStatusPtr {
     // SAFETY: `this` is the first field of a `FusedNode`.
     let this = unsafe { &*this.cast::<FusedNode>() };
-    let mut arguments = KernelContext { context, node: this, uploads: Vec::new() };
-    guard(|| this.session.run(this.program, &mut arguments, RUN_MODE.get()))
+    guard(|| {
+        // SAFETY: the context is valid throughout this call.
+        let stream = unsafe { ort!(KernelContext_GetGPUComputeStream(context) => _)? };
+        this.runner.step(this.program, &mut KernelContext { context, node: this }, stream)
+    })
 }
 
 extern "system" fn release_state(_: *mut OrtNodeComputeInfo, _state: *mut c_void) {}

@@ -1,26 +1,30 @@
 //! Registration, and the factory that offers devices and makes a provider for each session.
 
-use std::ffi::c_char;
+use std::ffi::{CStr, c_char};
 use std::ptr::{null, null_mut};
 use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result, bail, ensure};
+use nibble_engine::{GRAPHS_ALIAS, STREAM_OPTION};
 use ort_sys::{
     OrtAllocator, OrtApiBase, OrtCustomOpDomain, OrtEpDevice, OrtErrorCode, OrtHardwareDevice, OrtHardwareDeviceType,
     OrtKeyValuePairs, OrtLogger, OrtMemoryInfo, OrtSessionOptions, OrtStatusPtr,
 };
 
-use crate::NAME;
 use crate::abi::{OrtDataTransferImpl, OrtEp, OrtEpFactory, VERSION};
 use crate::allocator::Allocator;
 use crate::api::{self, Logger, c_string, catch, check, guard, ort, result_of, runtime, slice, text};
 use crate::custom_ops::create_domain;
 use crate::devices::{Offer, VENDOR_ID};
-use crate::provider::Provider;
+use crate::memcpy::create_registry;
+use crate::provider::{Identity, Provider};
 use crate::transfer::{Location, Transfer};
+use crate::{CUDA_NAME, NAME};
 
 /// ONNX Runtime's name for a GPU's ordinal, in device metadata and among provider options.
 const DEVICE_ID: &str = "device_id";
+/// The metadata by which Python's `providers=[(name, {"device_id": 1})]` finds the device.
+const CUDA_DEVICE_ID: &str = "cuda_device_id";
 
 /// Why the last registration offered no device, or a measurement since then failed. Otherwise empty.
 pub static LAST_ERROR: Mutex<String> = Mutex::new(String::new());
@@ -30,7 +34,8 @@ pub static LAST_ERROR: Mutex<String> = Mutex::new(String::new());
 struct Factory {
     base: OrtEpFactory,
     allocators: &'static [Allocator],
-    transfer: Transfer,
+    transfer: &'static Transfer,
+    identity: Identity,
     domain: *mut OrtCustomOpDomain,
 }
 
@@ -40,7 +45,7 @@ struct Factory {
 /// The arguments are as `CreateEpApiFactoriesFn` describes them.
 #[unsafe(no_mangle)]
 unsafe extern "system" fn CreateEpFactories(
-    _registered_name: *const c_char,
+    registered_name: *const c_char,
     base: *const OrtApiBase,
     _logger: *const OrtLogger,
     factories: *mut *mut OrtEpFactory,
@@ -52,7 +57,8 @@ unsafe extern "system" fn CreateEpFactories(
         // SAFETY: by this function's conditions.
         unsafe {
             api::connect(&*base)?;
-            *factories = Box::into_raw(Box::new(Factory::new()?)).cast();
+            let name = if text(registered_name) == CUDA_NAME.to_string_lossy() { CUDA_NAME } else { NAME };
+            *factories = Box::into_raw(Box::new(Factory::new(name)?)).cast();
             *count = 1;
         }
         Ok(())
@@ -71,10 +77,10 @@ extern "system" fn ReleaseEpFactory(_: *mut OrtEpFactory) -> OrtStatusPtr {
 }
 
 impl Factory {
-    fn new() -> Result<Self> {
+    fn new(name: &'static CStr) -> Result<Self> {
         let base = OrtEpFactory {
             ort_version_supported: VERSION,
-            GetName: name,
+            GetName: provider_name,
             GetVendor: vendor,
             GetSupportedDevices: supported_devices,
             CreateEp: create_ep,
@@ -92,7 +98,9 @@ impl Factory {
             graphics_interop: [None; 2],
         };
         let allocators = Offer::all()?.into_iter().map(Allocator::new).collect::<Result<Vec<_>>>()?.leak();
-        Ok(Self { base, allocators, transfer: Transfer::new(allocators), domain: create_domain()? })
+        let transfer = &*Box::leak(Box::new(Transfer::new(allocators)));
+        let identity = Identity { name, kernels: create_registry(name, transfer)? };
+        Ok(Self { base, allocators, transfer, identity, domain: create_domain()? })
     }
 
     /// The device for a session that was given `listed`: the one that the option `device_id` names, or else the first.
@@ -107,8 +115,9 @@ impl Factory {
     }
 }
 
-extern "system" fn name(_: *const OrtEpFactory) -> *const c_char {
-    NAME.as_ptr()
+unsafe extern "system" fn provider_name(this: *const OrtEpFactory) -> *const c_char {
+    // SAFETY: `this` is the first field of a `Factory`.
+    unsafe { (*this.cast::<Factory>()).identity.name.as_ptr() }
 }
 
 extern "system" fn vendor(_: *const OrtEpFactory) -> *const c_char {
@@ -171,7 +180,8 @@ fn create_device(factory: *mut OrtEpFactory, allocator: &'static Allocator) -> R
     // SAFETY: the metadata is copied. The factory, the hardware device and the memory info are never freed.
     unsafe {
         (api.CreateKeyValuePairs)(&mut metadata);
-        for (key, value) in [(DEVICE_ID, &allocator.offer.ordinal.to_string()), ("name", &allocator.offer.name)] {
+        let ordinal = &allocator.offer.ordinal.to_string();
+        for (key, value) in [(DEVICE_ID, ordinal), (CUDA_DEVICE_ID, ordinal), ("name", &allocator.offer.name)] {
             (api.AddKeyValuePair)(metadata, c_string(key).as_ptr(), c_string(value).as_ptr());
         }
         let device = result_of(|out| (ep.CreateHardwareDevice)(gpu, VENDOR_ID, 0, c"NVIDIA".as_ptr(), metadata, out))
@@ -197,26 +207,43 @@ unsafe extern "system" fn create_ep(
         let key = c_string(DEVICE_ID);
         let device_id = |&pairs| text((runtime().api.GetKeyValue)(pairs, key.as_ptr()));
         let listed: Vec<String> = slice(metadata, count).iter().map(device_id).collect();
-        let mut options = provider_options(session_options)?;
-        let offer = (*this.cast::<Factory>()).choose(&listed, &mut options);
-        *provider = Box::into_raw(Box::new(Provider::new(offer, &options, Logger::new(logger)))).cast();
+        let this = &*this.cast::<Factory>();
+        let mut options = provider_options(this.identity.name, &config_entries(session_options)?);
+        let offer = this.choose(&listed, &mut options);
+        *provider = Box::into_raw(Box::new(Provider::new(this.identity, offer, &options, Logger::new(logger)))).cast();
         Ok(())
     })
 }
 
+/// The options that a session's entries hold for a provider of this name.
+fn provider_options(name: &CStr, entries: &[(String, String)]) -> Vec<(String, String)> {
+    let prefix =
+        if name == CUDA_NAME { "ep.cuda.".into() } else { format!("ep.{}.", name.to_string_lossy().to_lowercase()) };
+    let own = |(key, value): &(String, String)| Some((key.strip_prefix(&prefix)?.to_owned(), value.clone()));
+    let mut options: Vec<_> = entries.iter().filter_map(own).collect();
+    if name == CUDA_NAME {
+        // For onnxruntime-genai, whose exports all turn it off, it says whether the inputs keep their shapes.
+        options.retain(|(key, _)| key != GRAPHS_ALIAS);
+    }
+    // onnxruntime-genai names its stream without a prefix.
+    if options.iter().all(|(key, _)| key != STREAM_OPTION) {
+        options.extend(entries.iter().find(|(key, _)| key == STREAM_OPTION).cloned());
+    }
+    options
+}
+
 /// # Safety
 /// `session_options` is valid.
-unsafe fn provider_options(session_options: *const OrtSessionOptions) -> Result<Vec<(String, String)>> {
-    let prefix = format!("ep.{}.", NAME.to_string_lossy().to_lowercase());
+unsafe fn config_entries(session_options: *const OrtSessionOptions) -> Result<Vec<(String, String)>> {
     let (mut keys, mut values, mut count) = (null(), null(), 0);
     // SAFETY: the strings are copied before their owner is released.
     unsafe {
         let entries = ort!(GetSessionOptionsConfigEntries(session_options) => _)?;
         (runtime().api.GetKeyValuePairs)(entries, &mut keys, &mut values, &mut count);
-        let own = |(&key, &value)| Some((text(key).strip_prefix(&prefix)?.to_owned(), text(value)));
-        let options = slice(keys, count).iter().zip(slice(values, count)).filter_map(own).collect();
+        let pairs = slice(keys, count).iter().zip(slice(values, count));
+        let copies = pairs.map(|(&key, &value)| (text(key), text(value))).collect();
         (runtime().api.ReleaseKeyValuePairs)(entries);
-        Ok(options)
+        Ok(copies)
     }
 }
 
@@ -252,6 +279,6 @@ unsafe extern "system" fn create_data_transfer(
     transfer: *mut *mut OrtDataTransferImpl,
 ) -> OrtStatusPtr {
     // SAFETY: `this` is the first field of a `Factory`, and a `Transfer` starts with an `OrtDataTransferImpl`.
-    unsafe { *transfer = (&raw mut (*this.cast::<Factory>()).transfer).cast() };
+    unsafe { *transfer = std::ptr::from_ref((*this.cast::<Factory>()).transfer).cast_mut().cast() };
     OrtStatusPtr::default()
 }

@@ -12,9 +12,13 @@ mod custom_ops;
 mod devices;
 mod exports;
 mod factory;
+mod memcpy;
 mod provider;
+mod run;
 mod transfer;
 
 use std::ffi::CStr;
 
 const NAME: &CStr = c"NibbleExecutionProvider";
+/// Registered under this name, the library takes it. onnxruntime-genai keeps its tensors on the GPU for no other.
+const CUDA_NAME: &CStr = c"CUDAExecutionProvider";

@@ -11,17 +11,25 @@ use nibble_engine::{Host, Options, RunMode, Session, claim};
 use nibble_graph::MICROSOFT_DOMAIN;
 use ort_sys::{OrtGraph, OrtNode, OrtRunOptions, OrtStatusPtr};
 
-use crate::NAME;
-use crate::abi::{OrtEp, OrtEpGraphSupportInfo, OrtNodeComputeInfo, OrtNodeFusionOptions, VERSION};
+use crate::abi::{OrtEp, OrtEpGraphSupportInfo, OrtKernelRegistry, OrtNodeComputeInfo, OrtNodeFusionOptions, VERSION};
 use crate::api::{Logger, catch, check, guard, runtime, slice};
-use crate::compute::{FusedNode, RUN_MODE};
+use crate::compute::FusedNode;
 use crate::convert::{Source, SourceNode};
 use crate::devices::Offer;
+use crate::run::Runner;
+
+/// What all providers of one registration have in common.
+#[derive(Clone, Copy)]
+pub struct Identity {
+    pub name: &'static CStr,
+    pub kernels: *const OrtKernelRegistry,
+}
 
 #[repr(C)]
 pub struct Provider {
     base: OrtEp,
-    session: Result<Arc<Session>>,
+    identity: Identity,
+    runner: Result<Arc<Runner>>,
     /// Why claiming failed.
     failure: OnceLock<anyhow::Error>,
     logger: Logger,
@@ -29,7 +37,7 @@ pub struct Provider {
 }
 
 impl Provider {
-    pub fn new(offer: Result<&Offer>, options: &[(String, String)], logger: Logger) -> Self {
+    pub fn new(identity: Identity, offer: Result<&Offer>, options: &[(String, String)], logger: Logger) -> Self {
         let base = OrtEp {
             ort_version_supported: VERSION,
             GetName: name,
@@ -39,22 +47,28 @@ impl Provider {
             layout_and_options: [None; 3],
             OnRunStart: on_run_start,
             OnRunEnd: on_run_end,
-            resources: [None; 5],
+            resources: [None; 3],
+            GetKernelRegistry: kernel_registry,
+            IsConcurrentRunSupported: None,
             Sync: sync,
             rest: [None; 6],
         };
-        let session = catch(|| open_session(offer?, options, logger));
-        Self { base, session, failure: OnceLock::new(), logger, declined_warning: Once::new() }
+        let runner = catch(|| open_session(offer?, options, logger)).map(Runner::new);
+        Self { base, identity, runner, failure: OnceLock::new(), logger, declined_warning: Once::new() }
     }
 
     /// Returns everything that went wrong.
     pub fn finish(self) -> Vec<anyhow::Error> {
-        self.session.map(|session| session.finish()).unwrap_or_default()
+        self.runner.map(|runner| runner.session.finish()).unwrap_or_default()
     }
 
-    fn session(&self) -> Result<&Arc<Session>> {
-        let session = self.session.as_ref().and_then(|session| self.failure.get().map_or(Ok(session), Err));
-        session.map_err(|error| anyhow!("{error:#}"))
+    fn runner(&self) -> Result<&Arc<Runner>> {
+        let runner = self.runner.as_ref().and_then(|runner| self.failure.get().map_or(Ok(runner), Err));
+        runner.map_err(|error| anyhow!("{error:#}"))
+    }
+
+    fn session(&self) -> Result<&Session> {
+        Ok(&self.runner()?.session)
     }
 
     /// Node indices, by group. `taken` lists nodes that are not on offer.
@@ -62,7 +76,7 @@ impl Provider {
         let (session, graph) = (self.session()?, source.convert()?);
         let mut claim = claim(&graph, taken, session.target())?;
         // ONNX Runtime may offer a graph several times: with local functions not yet inlined, or with our fused nodes.
-        claim.declined.0.retain(|op_type, _| !op_type.starts_with(&*NAME.to_string_lossy()));
+        claim.declined.0.retain(|op_type, _| !op_type.starts_with(&*self.identity.name.to_string_lossy()));
         session.set_declined(claim.declined);
         // With nothing to compile, this may be the last word. It is not if a node could be a local function.
         if claim.groups.is_empty() && graph.nodes.iter().all(|node| ["", MICROSOFT_DOMAIN].contains(&&*node.domain)) {
@@ -91,8 +105,15 @@ fn open_session(offer: &Offer, options: &[(String, String)], logger: Logger) -> 
     Session::new(device, options, host)
 }
 
-extern "system" fn name(_: *const OrtEp) -> *const c_char {
-    NAME.as_ptr()
+unsafe extern "system" fn name(this: *const OrtEp) -> *const c_char {
+    // SAFETY: `this` is the first field of a `Provider`.
+    unsafe { (*this.cast::<Provider>()).identity.name.as_ptr() }
+}
+
+unsafe extern "system" fn kernel_registry(this: *mut OrtEp, registry: *mut *const OrtKernelRegistry) -> OrtStatusPtr {
+    // SAFETY: `this` is the first field of a `Provider`, and `registry` is where the result goes.
+    unsafe { *registry = (*this.cast::<Provider>()).identity.kernels };
+    OrtStatusPtr::default()
 }
 
 unsafe extern "system" fn get_capability(
@@ -139,9 +160,9 @@ unsafe extern "system" fn compile(
     // SAFETY: `this` is the first field of a `Provider`. The lists have `count` entries, lent for this call.
     guard(|| unsafe {
         let this = &*this.cast::<Provider>();
-        let session = this.session()?;
-        this.warn_of_declined(session);
-        let load = |(&graph, &node)| FusedNode::load(session, Source::new(graph), SourceNode::new(node));
+        let runner = this.runner()?;
+        this.warn_of_declined(&runner.session);
+        let load = |(&graph, &node)| FusedNode::load(runner, Source::new(graph), SourceNode::new(node));
         let loaded =
             slice(graphs, count).iter().zip(slice(fused_nodes, count)).map(load).collect::<Result<Vec<_>>>()?;
         for (index, node) in loaded.into_iter().enumerate() {
@@ -171,16 +192,13 @@ unsafe extern "system" fn on_run_start(this: *mut OrtEp, options: *const OrtRunO
             !entry.is_null() && CStr::from_ptr(entry) == value
         };
         let synchronize = !is(c"disable_synchronize_execution_providers", c"1");
-        RUN_MODE.set(RunMode { graphs: !is(c"gpu_graph_id", c"-1"), synchronize });
-        Ok(())
+        this.runner()?.start_run(RunMode { graphs: !is(c"gpu_graph_id", c"-1"), synchronize })
     })
 }
 
 unsafe extern "system" fn on_run_end(this: *mut OrtEp, _: *const OrtRunOptions, _synchronize: bool) -> OrtStatusPtr {
     // SAFETY: `this` is the first field of a `Provider`.
-    let this = unsafe { &*this.cast::<Provider>() };
-    // Steps that were to synchronise have done so. The others may have ended all the same, to copy an output.
-    guard(|| if RUN_MODE.replace(RunMode::DEFAULT).synchronize { Ok(()) } else { this.session()?.poll() })
+    guard(|| unsafe { &*this.cast::<Provider>() }.runner()?.end_run())
 }
 
 unsafe extern "system" fn sync(this: *mut OrtEp) -> OrtStatusPtr {

@@ -3,12 +3,14 @@
 use std::ffi::c_void;
 
 use anyhow::{Context, Result, bail, ensure};
+use nibble_engine::Capture;
 use ort_sys::{OrtDeviceMemoryType, OrtMemoryInfoDeviceType, OrtStatusPtr, OrtValue};
 
 use crate::abi::{OrtDataTransferImpl, OrtMemoryDevice, VERSION};
 use crate::allocator::{Allocator, address_of};
 use crate::api::{guard, ort, runtime, slice};
 use crate::devices::{Offer, VENDOR_ID};
+use crate::run::with_run;
 
 #[repr(C)]
 pub struct Transfer {
@@ -53,6 +55,18 @@ impl Transfer {
         self.allocators.iter().find(|own| is_gpu && own.offer.ordinal == ordinal as usize).map(Location::Device)
     }
 
+    /// # Safety
+    /// The values are valid, and nothing else uses those of `to`.
+    pub unsafe fn copy_all(&self, to: &[*mut OrtValue], from: &[*const OrtValue]) -> Result<()> {
+        let mut busy: Vec<&Offer> = Vec::new();
+        for (&to, &from) in to.iter().zip(from) {
+            // SAFETY: by this function's conditions.
+            busy.extend(unsafe { self.copy(to, from)? });
+        }
+        busy.dedup_by_key(|offer| offer.ordinal);
+        busy.iter().try_for_each(|offer| offer.open()?.synchronize())
+    }
+
     /// Returns the device on which the copy may still be running.
     ///
     /// # Safety
@@ -72,6 +86,12 @@ impl Transfer {
         if bytes == 0 {
             return Ok(None);
         }
+        with_run(|run| {
+            let cure = "bind every input and output to GPU memory, and leave no node to the CPU";
+            ensure!(run.capture.is_none(), Capture::refusal("tensors cannot be copied", cure));
+            // Uploads that come before the neighbour's first node fill new tensors.
+            if run.has_met_neighbour() || !matches!(source, Location::Host) { run.after_neighbour() } else { Ok(()) }
+        })?;
         let (target, source) = match (target, source) {
             (Location::Host, Location::Host) => bail!("neither tensor is on a device"),
             (Location::Host, Location::Device(source)) => {
@@ -119,15 +139,6 @@ unsafe extern "system" fn copy_tensors(
     _streams: *mut *mut c_void,
     count: usize,
 ) -> OrtStatusPtr {
-    guard(|| {
-        // SAFETY: `this` is the first field of a `Transfer`, and both lists hold `count` values.
-        let (this, from, to) = unsafe { (&*this.cast::<Transfer>(), slice(from, count), slice(to, count)) };
-        let mut busy: Vec<&Offer> = Vec::new();
-        for (&to, &from) in to.iter().zip(from) {
-            // SAFETY: ONNX Runtime lends the values for this copy.
-            busy.extend(unsafe { this.copy(to, from)? });
-        }
-        busy.dedup_by_key(|offer| offer.ordinal);
-        busy.iter().try_for_each(|offer| offer.open()?.synchronize())
-    })
+    // SAFETY: `this` is the first field of a `Transfer`, and both lists hold `count` values, lent for this copy.
+    guard(|| unsafe { (*this.cast::<Transfer>()).copy_all(slice(to, count), slice(from, count)) })
 }

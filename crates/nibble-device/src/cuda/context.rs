@@ -91,6 +91,11 @@ impl Context {
         self.queue.0
     }
 
+    /// Whether a graph can say that a kernel may start before the one ahead of it ends.
+    pub fn has_programmatic_edges(&self) -> bool {
+        self.driver.at_least(12, 3)
+    }
+
     /// The stream to record on. Calls that wait for the whole context hold it too, as they could spoil a recording.
     pub fn capture(&self) -> MutexGuard<'_, Handle<sys::CUstream_st>> {
         lock(&self.capture)

@@ -8,7 +8,7 @@ use std::{ptr, slice};
 use anyhow::{Context as _, Result, ensure};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
-use super::context::{Context, Pinned};
+use super::context::{Context, Event, Pinned};
 use super::driver::{self, GpuSummary, Version};
 use super::graph::{self, Recorded};
 use super::kernel::Gpu;
@@ -19,7 +19,7 @@ use crate::blas::Blas;
 use crate::cache::Variant;
 use crate::pool::Pool;
 use crate::{
-    Address, Device, DeviceInfo, Kernel, KernelOrigin, KernelSpec, Launch, MappedMemory, Recording, TensorMap,
+    Address, Device, DeviceInfo, Kernel, KernelOrigin, KernelSpec, Launch, MappedMemory, Recording, Streams, TensorMap,
 };
 
 pub struct CudaDevice {
@@ -27,6 +27,8 @@ pub struct CudaDevice {
     nvrtc: &'static Nvrtc,
     pool: Mutex<Pool>,
     uploader: Uploader,
+    /// Orders the queue with other streams.
+    pub(super) fence: Mutex<Event>,
 }
 
 impl CudaDevice {
@@ -50,7 +52,8 @@ impl CudaDevice {
         let gpu = Gpu { context, info, kernels: Default::default(), products: Default::default() };
         let gpu: &Gpu = Box::leak(Box::new(gpu));
         let pool = Mutex::new(Pool::new(summary.memory_bytes / 8));
-        Ok(Self { gpu, nvrtc, pool, uploader: Uploader::new(&gpu.context) })
+        let fence = Mutex::new(Event::new(&gpu.context, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)?);
+        Ok(Self { gpu, nvrtc, pool, uploader: Uploader::new(&gpu.context), fence })
     }
 
     /// Calls `enqueue` with the context current, unless it has no bytes to move.
@@ -164,6 +167,10 @@ impl Device for CudaDevice {
         Ok(self)
     }
 
+    fn streams(&self) -> Result<&dyn Streams> {
+        Ok(self)
+    }
+
     fn launch(&self, launches: &[Launch]) -> Result<()> {
         let _bound = self.gpu.context.bind()?;
         launches.iter().try_for_each(|launch| self.gpu.launch(self.gpu.context.queue(), launch, true))
@@ -177,6 +184,10 @@ impl Device for CudaDevice {
 
     fn record(&self, launches: &[Launch]) -> Result<Box<dyn Recording>> {
         Ok(Box::new(Recorded::new(self.gpu, launches)?))
+    }
+
+    fn records_overlap(&self) -> bool {
+        self.gpu.context.has_programmatic_edges()
     }
 
     fn synchronize(&self) -> Result<()> {

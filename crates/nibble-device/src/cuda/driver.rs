@@ -50,8 +50,12 @@ fn failure(result: CUresult, function: &str) -> anyhow::Error {
         let known = sys::cuGetErrorString(result, &mut text) == CUresult::CUDA_SUCCESS && !text.is_null();
         if known { CStr::from_ptr(text) } else { c"unknown error" }
     };
-    anyhow!("{function} failed: {} (CUDA error {})", text.to_string_lossy(), result as u32)
+    let hint = if result == CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED { CAPTURING } else { "" };
+    anyhow!("{function} failed: {} (CUDA error {}){hint}", text.to_string_lossy(), result as u32)
 }
+
+const CAPTURING: &str = ". To record a run, capture the stream that the session has as its user_compute_stream, and \
+    open the session and fill its tensors before the capture";
 
 const NO_GPU: &str = "the NVIDIA driver finds no GPU. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, and start a \
     container with `--gpus all`";

@@ -78,8 +78,7 @@ impl Recorded {
         let mut nodes = Vec::with_capacity(launches.len());
         let graph = Graph::capture(&gpu.context, |stream| {
             for launch in launches {
-                // Graphs have had programmatic edges since CUDA 12.3.
-                gpu.launch(stream, launch, gpu.context.driver.at_least(12, 3))?;
+                gpu.launch(stream, launch, gpu.context.has_programmatic_edges())?;
                 let patchable = launch.kernel.library_index().is_none();
                 let raw = Handle(if patchable { newest_node(&gpu.context, stream, &nodes)? } else { null_mut() });
                 nodes.push(Node { raw, kernel: launch.kernel, overlap: launch.overlap });
@@ -90,13 +89,13 @@ impl Recorded {
     }
 }
 
-/// The node that the last launch added: the one among those the next would follow that is not yet `known`.
-fn newest_node(context: &Context, stream: CUstream, known: &[Node]) -> Result<CUgraphNode> {
+/// The graph that a stream is being recorded into, and the nodes that the next launch would follow.
+pub fn capture_state(context: &Context, stream: CUstream) -> Result<(sys::CUgraph, Vec<CUgraphNode>)> {
     let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
     let (mut id, mut graph, mut nodes, mut edges, mut count) = (0, null_mut(), null(), null(), 0);
     // SAFETY: the pointers are valid, and the driver has the function called. Its list lasts until the next launch.
-    let nodes = unsafe {
-        if context.driver.at_least(12, 3) {
+    unsafe {
+        if context.has_programmatic_edges() {
             // Not asking for the edges is an error if one is programmatic.
             call!(cuStreamGetCaptureInfo_v3(
                 stream,
@@ -111,11 +110,16 @@ fn newest_node(context: &Context, stream: CUstream, known: &[Node]) -> Result<CU
             call!(cuStreamGetCaptureInfo_v2(stream, &mut status, &mut id, &mut graph, &mut nodes, &mut count))?;
         }
         let active = status == sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE;
-        ensure!(active && !nodes.is_null(), "the recording was spoilt by a CUDA call on another thread");
-        slice::from_raw_parts(nodes, count)
-    };
-    let newest = nodes.iter().find(|&&node| known.iter().all(|known| known.raw.0 != node));
-    newest.copied().context("a launch added no node to the recording")
+        ensure!(active, "the recording was spoilt by a CUDA call that is not allowed during one");
+        Ok((graph, if count == 0 { Vec::new() } else { slice::from_raw_parts(nodes, count).to_vec() }))
+    }
+}
+
+/// The node that the last launch added: the one among those the next would follow that is not yet `known`.
+fn newest_node(context: &Context, stream: CUstream, known: &[Node]) -> Result<CUgraphNode> {
+    let (_, nodes) = capture_state(context, stream)?;
+    let newest = nodes.into_iter().find(|&node| known.iter().all(|known| known.raw.0 != node));
+    newest.context("a launch added no node to the recording")
 }
 
 impl Recording for Recorded {

@@ -17,6 +17,7 @@ mod nvrtc;
 mod products;
 mod search;
 mod survey;
+mod streams;
 mod transfer;
 
 use std::collections::BTreeMap;

@@ -30,7 +30,7 @@ impl Products {
         Ok(Self { library, handle: library.handle()?, calls: Mutex::default() })
     }
 
-    /// The context is current. `stream` is its queue, or its capture stream, which the caller holds.
+    /// The context is current. `stream` is its queue, or else the caller holds its capture stream.
     pub fn launch(&self, context: &Context, stream: CUstream, index: usize, launch: &Launch) -> Result<()> {
         let (matmul, algorithm) = *lock(&self.calls).get(index).context("no such library call")?;
         let _no_capture = (stream == context.queue()).then(|| context.capture());
