@@ -69,8 +69,7 @@ def open_session(
     settings = session_options or ort.SessionOptions()
     if settings.has_providers():
         raise NibbleError("session_options has a provider already; give each session new SessionOptions without one")
-    texts = {key: str(value) if isinstance(value, int) else os.fspath(value) for key, value in (options or {}).items()}
-    settings.add_provider_for_devices([devices[device]], texts)
+    settings.add_provider_for_devices([devices[device]], option_texts(options))
     settings.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
 
     # A session's statistics are those that appear while it is opened, so sessions are opened in turn.
@@ -98,6 +97,10 @@ def statistics(session: onnxruntime.InferenceSession) -> Statistics:
         "the session's statistics are not known: it is not from open_session, other code opened a session at the "
         "same time, or another build of the plugin is registered. all_statistics() has those of every session"
     )
+
+
+def option_texts(options: Mapping[str, Option] | None) -> dict[str, str]:
+    return {key: str(value) if isinstance(value, int) else os.fspath(value) for key, value in (options or {}).items()}
 
 
 def _import_ort() -> ModuleType:

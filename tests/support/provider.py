@@ -15,6 +15,7 @@ from .values import BF16, Arrays, download, on_host
 
 NAME = "NibbleExecutionProvider"
 Model = bytes | Path
+Providers = list[str | tuple[str, dict[str, Any]]] | None
 Stats = dict[str, Any]
 Values = Mapping[str, ort.OrtValue]
 
@@ -25,7 +26,7 @@ _OPENING = threading.Lock()
 
 
 class Session:
-    def __init__(self, model: Model, options: ort.SessionOptions, providers: list[str] | None = None) -> None:
+    def __init__(self, model: Model, options: ort.SessionOptions, providers: Providers = None) -> None:
         source = model / "model.onnx" if isinstance(model, Path) and model.is_dir() else model
         self.ort = ort.InferenceSession(source, options, providers, enable_fallback=False)
         self.outputs: list[str] = [output.name for output in self.ort.get_outputs()]
@@ -100,10 +101,12 @@ class Provider:
 
 
 class NibbleSession(Session):
-    def __init__(self, provider: Provider, model: Model, options: ort.SessionOptions) -> None:
+    def __init__(
+        self, provider: Provider, model: Model, options: ort.SessionOptions, providers: Providers = None
+    ) -> None:
         self._provider = provider
         with _OPENING:  # the newest session is this one only while no other is being opened
-            super().__init__(model, options)
+            super().__init__(model, options, providers)
             self._id = provider.live_sessions()[-1]["session"]
 
     @property

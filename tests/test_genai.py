@@ -1,0 +1,185 @@
+"""onnxruntime-genai's Generator. Its CUDA build keeps every tensor on the GPU; its plain build, on the host."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from onnxruntime_ep_nibble import NibbleError, all_statistics
+from support.compare import assert_logits_close, assert_same_bits
+from support.generation import Generation, Style, decode, reference_logits, tokens
+from support.program import with_foreign_operator
+from support.values import FP16
+
+og = pytest.importorskip("onnxruntime_genai")
+from onnxruntime_ep_nibble.genai import open_model  # noqa: E402
+
+ROOT = Path(__file__).parent.parent
+QWEN, HYBRID = "qwen3-int4-fp16", "qwen35-int4-fp16"
+
+# The provider is registered with both of the process's copies of ONNX Runtime: Python's, and the library's.
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("nibble")]
+
+
+def prompt(batch, count, seed=0):
+    """Ids without the padding and end tokens."""
+    return np.maximum(tokens(batch, count, seed), 3).astype(np.int32)
+
+
+def start(model, ids, length=48, **search):
+    params = og.GeneratorParams(model)
+    params.set_search_options(batch_size=len(ids), min_length=length, max_length=length, do_sample=False, **search)
+    generator = og.Generator(model, params)
+    generator.append_tokens(ids)
+    return generator
+
+
+def advance(generator, steps):
+    """The logits from which each of the next tokens was chosen."""
+    logits = []
+    for _ in range(steps):
+        logits.append(generator.get_logits().copy())
+        generator.generate_next_token()
+    return np.concatenate(logits, axis=1)
+
+
+def sequence(generator, row=0):
+    return generator.get_sequence(row).astype(np.int64)[None]
+
+
+def assert_follows_reference(folder, ids, logits, dtype=FP16):
+    """`logits` chose the last of `ids`."""
+    want = reference_logits(folder, ids[:, :-1], [ids.shape[1] - 1])
+    assert_logits_close(logits.astype(dtype), want[:, -logits.shape[1] :], dtype)
+
+
+def newest():
+    return all_statistics()[-1]
+
+
+@pytest.mark.parametrize("name", [QWEN, "qwen3-int4-bf16-graph", "mistral-int4-fp16", "gemma2-int4-fp16", HYBRID])
+def test_decoding_past_any_window(nibble, export, name):
+    model = open_model(export(name))
+    generator = start(model, prompt(1, 7))
+    logits, stats = advance(generator, 30), newest()
+    assert (stats["declined"], stats["fallbacks"]) == ({}, 0)
+    assert stats["replays"] >= 25
+    dtype = Generation(nibble.open(export(name)), export(name), Style.PLAIN).dtype
+    assert_follows_reference(export(name), sequence(generator), logits, dtype)
+
+
+@pytest.mark.gpu
+def test_the_cache_stays_on_the_gpu_in_one_buffer(nibble, export):
+    model = open_model(export(QWEN))
+    generator = start(model, prompt(1, 7))
+    logits, stats = advance(generator, 12), newest()
+    assert model.device_type == "CUDA"
+    assert "user_compute_stream" in stats["options"]
+    session = nibble.open(export(QWEN))
+    own = Generation(session, export(QWEN), Style.GROWING_MASK, capacity=48)
+    assert_same_bits(logits.astype(FP16), own.feed(sequence(generator)[:, :-1], decode(7, 11))[:, 6:])
+    # Separate buffers would add the launches that copy the past.
+    assert stats["kernels"] == session.stats["kernels"]
+
+
+def test_the_host_can_read_the_cache(nibble, export):
+    generator = start(open_model(export(QWEN)), prompt(1, 7))
+    advance(generator, 5)
+    own = Generation(nibble.open(export(QWEN)), export(QWEN), Style.GROWING_MASK, capacity=48)
+    own.feed(sequence(generator)[:, :-1], decode(7, 4))
+    want = own.cache["past_key_values.1.key"].numpy()
+    assert_same_bits(generator.get_output("present.1.key")[:, :, :11], want[:, :, :11])
+
+
+@pytest.mark.parametrize("name", [QWEN, HYBRID])
+def test_generators_at_once_and_in_turn(export, name):
+    model, prompts = open_model(export(name)), [prompt(1, 7, seed) for seed in range(3)]
+    alone = [advance(start(model, ids), 6) for ids in prompts]
+    together = [start(model, ids) for ids in prompts]
+    for step in range(6):
+        for generator, want in zip(together, alone, strict=True):
+            assert_same_bits(advance(generator, 1), want[:, step : step + 1])
+
+
+@pytest.mark.parametrize("length", [0, 5])
+def test_rewinding_and_going_on(export, length):
+    generator = start(open_model(export(QWEN)), prompt(1, 7))
+    advance(generator, 6)
+    generator.rewind_to(length)
+    generator.append_tokens(prompt(1, 4, seed=1))
+    logits = advance(generator, 5)
+    assert sequence(generator).shape == (1, length + 9)
+    assert_follows_reference(export(QWEN), sequence(generator), logits)
+
+
+@pytest.mark.parametrize(("name", "reason"), [(HYBRID, "without a snapshot"), ("mistral-int4-fp16", "evicted")])
+def test_rewinding_what_is_lost_is_refused(export, name, reason):
+    generator = start(open_model(export(name)), prompt(1, 7))
+    advance(generator, 35)
+    with pytest.raises(RuntimeError, match=reason):
+        generator.rewind_to(10)
+
+
+def test_a_batch_with_padding(export):
+    ids = prompt(2, 7)
+    ids[1, 4:] = 0
+    generator = start(open_model(export(QWEN)), ids)
+    logits = advance(generator, 5)
+    for row in range(2):
+        unpadded = np.delete(sequence(generator, row), np.flatnonzero(ids[row] == 0), axis=1)
+        assert_follows_reference(export(QWEN), unpadded, logits[row : row + 1])
+
+
+def test_beam_search(export):
+    """The last logits of some beam are those of the best sequence, so the reordered cache was the one that was read."""
+    generator = start(open_model(export(QWEN)), prompt(1, 7), length=14, num_beams=3)
+    while not generator.is_done():
+        generator.generate_next_token()
+    best, logits = sequence(generator), generator.get_output("logits")
+    assert best.shape == (1, 14)
+    want = reference_logits(export(QWEN), best[:, :-1], [13])[:, -1:]
+    nearest = abs(logits - want).max(axis=(1, 2)).argmin()
+    assert_logits_close(logits[nearest : nearest + 1], want, FP16)
+
+
+def test_errors_name_their_cause(export, tmp_path):
+    with pytest.raises(RuntimeError, match="unknown provider option 'graph'"):
+        open_model(export(QWEN), {"graph": 1})
+    with pytest.raises(RuntimeError, match="fallback to CPU EP"):
+        open_model(with_foreign_operator(export(QWEN), tmp_path / "foreign"))
+    with pytest.raises(RuntimeError, match="9999"):
+        start(open_model(export(QWEN)), np.array([[5, 9999]], np.int32))
+
+
+@pytest.mark.gpu
+def test_another_gpu_is_refused(export):
+    with pytest.raises(NibbleError, match="CUDA_VISIBLE_DEVICES"):
+        open_model(export(QWEN), {"device_id": 1})
+
+
+def test_the_example_answers_as_the_program_does(cli, demo_model, on_gpu):
+    question, count = "Why is the sky blue?", 128 if on_gpu else 6
+    command = [sys.executable, ROOT / "examples/genai_generate.py", demo_model, question, "--tokens", str(count)]
+    path = os.pathsep.join(filter(None, [str(ROOT / "python"), os.environ.get("PYTHONPATH")]))
+    answer = subprocess.check_output(command, text=True, env=os.environ | {"PYTHONPATH": path})
+    assert answer.strip() == cli.run("generate", demo_model, "-p", question, "-n", count).stdout.strip()
+
+
+def test_greedy_tokens_are_those_of_the_program(cli, demo_model, on_gpu):
+    question, count = "Tell me about the Moon.", 200 if on_gpu else 6
+    want = json.loads(cli.run("generate", demo_model, "-p", question, "-n", count, "--logprobs").stdout)
+    model = open_model(demo_model)
+    tokenizer = og.Tokenizer(model)
+    text = tokenizer.apply_chat_template(json.dumps([{"role": "user", "content": question}]))
+    ids, params = tokenizer.encode(text), og.GeneratorParams(model)
+    params.set_search_options(max_length=len(ids) + count)
+    generator, got = og.Generator(model, params), []
+    generator.append_tokens(ids)
+    while not generator.is_done():
+        generator.generate_next_token()
+        got.append(int(generator.get_next_tokens()[0]))
+    assert got == want["tokens"]
