@@ -2,12 +2,15 @@
 
 PROMPT ?= What is the capital of France?
 PYTEST_ARGS ?=
+# Another ONNX Runtime for the tests than the oldest that is supported, as pip names it: onnxruntime is the newest.
+ORT ?=
 VARIANTS_PER_SOURCE ?= 3
 
 VENV := .venv
 DEMO_MODEL := models/smollm2-135m-int4
 RAY_VENV := target/ray-venv
 KERNEL_CACHE := target/kernel-cache
+OTHER_ORT := target/other-ort
 COMPILE_KERNELS := cargo run --release --locked --example compile_kernels --
 
 override PROMPT := $(value PROMPT)
@@ -37,7 +40,11 @@ wheel: | $(VENV)/.ready
 test: $(DEMO_MODEL)/genai_config.json | $(VENV)/.dev-ready
 	cargo build --release --locked --all-targets
 	cargo test --release --locked
-	NIBBLE_CACHE_DIR="$(CURDIR)/$(KERNEL_CACHE)" $(VENV)/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal $(PYTEST_ARGS)
+ifneq ($(ORT),)
+	rm -rf $(OTHER_ORT)
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check --no-deps --target $(OTHER_ORT) '$(ORT)'
+endif
+	$(if $(ORT),PYTHONPATH="$(CURDIR)/$(OTHER_ORT)") NIBBLE_CACHE_DIR="$(CURDIR)/$(KERNEL_CACHE)" $(VENV)/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal $(PYTEST_ARGS)
 
 test-wheel: wheel $(DEMO_MODEL)/genai_config.json
 	ci/check_wheel.sh dist/*.whl $(DEMO_MODEL)
@@ -66,6 +73,7 @@ $(VENV)/.ready: ci/setup.sh ci/requirements.txt
 	ci/setup.sh
 	touch $@
 
-$(VENV)/.dev-ready: ci/requirements-dev.txt $(VENV)/.ready
+$(VENV)/.dev-ready: ci/requirements-dev.txt ci/setup_genai.sh $(VENV)/.ready
 	$(VENV)/bin/pip install --quiet --disable-pip-version-check -r $<
+	ci/setup_genai.sh
 	touch $@

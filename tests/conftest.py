@@ -16,6 +16,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 pytest.register_assert_rewrite("support")
 
+import onnxruntime as ort  # noqa: E402
+
 from nibble_models.decoder import write_decoder  # noqa: E402
 from nibble_models.exports import write_export  # noqa: E402
 from nibble_models.seeded import SeededWeights  # noqa: E402
@@ -51,7 +53,8 @@ def pytest_configure():
 
 
 def pytest_report_header():
-    return f"device: {'GPU' if _on_gpu() else 'emulator'}; kernel cache: {os.environ['NIBBLE_CACHE_DIR']}"
+    device = "GPU" if _on_gpu() else "emulator"
+    return f"device: {device}; ONNX Runtime {ort.__version__}; kernel cache: {os.environ['NIBBLE_CACHE_DIR']}"
 
 
 def pytest_runtest_setup(item):

@@ -1,6 +1,7 @@
 """PyTorch's tensors, streams and graphs. The reference is the same model run the plain way, so the bits are equal."""
 
 import gc
+import json
 
 import numpy as np
 import onnxruntime as ort
@@ -11,6 +12,7 @@ from support.compare import assert_same_bits
 from support.generation import Generation, Style, decode, tokens
 from support.matmul import matmul_nbits, quantised
 from support.models import TINY
+from support.program import run_example
 from support.provider import REFUSED
 from support.values import FP16, FP32, normal, upload
 
@@ -259,3 +261,12 @@ def test_capturing_a_stream_that_the_session_lacks_is_an_error(nibble, torch, st
     with pytest.raises(RuntimeError):
         graph.capture_end()
     product.case.check_on(product.session)
+
+
+@pytest.mark.usefixtures("torch")
+def test_the_example_decodes_greedily(nibble, tiny):
+    ids, generation = tokens(1, PROMPT), Generation(nibble.open(tiny), tiny, Style.FIXED, capacity=PROMPT + 12)
+    want = [generation.step(ids)[:, -1:].argmax(-1)]
+    while len(want) < 12:
+        want.append(generation.step(want[-1]).argmax(-1))
+    assert json.loads(run_example("torch_graph", tiny, *ids[0], "--tokens", 12)) == [token.item() for token in want]

@@ -123,25 +123,26 @@ def cuda(nibble):
 def relay(seed, size):
     """Each provider hands to each other one, and a CUDA node comes first and last. The values are exact.
 
-    Nibble lacks Round, Sign and CumSum, and the CUDA provider lacks Asinh. A long CumSum keeps that provider busy.
+    Nibble lacks Sign and CumSum, and the CUDA provider lacks Asinh. A long CumSum keeps that provider busy.
     """
-    x = np.random.default_rng(seed).integers(-3, 4, size).astype(np.float32) + 0.25
+    x = np.random.default_rng(seed).integers(-3, 4, size).astype(np.float32)
     steps = [
-        ("Round", ["X"], "whole"),
-        ("CumSum", ["whole", "axis"], "sums"),
+        ("CumSum", ["X", "axis"], "sums"),
         ("Neg", ["sums"], "negated"),
-        ("CumSum", ["whole", "axis"], "again"),
-        ("Asinh", ["again"], "bent"),
+        ("Asinh", ["negated"], "bent"),
         ("Sign", ["bent"], "sign"),
-        ("Mul", ["sign", "negated"], "low"),
-        ("Asinh", ["low"], "curved"),
-        ("Neg", ["curved"], "high"),
-        ("Sign", ["high"], "nonzero"),
+        ("Mul", ["sign", "negated"], "size"),
+        ("Sign", ["size"], "nonzero"),
         ("CumSum", ["nonzero", "axis"], "count"),
+        ("Asinh", ["count"], "curved"),
+        ("Neg", ["curved"], "low"),
+        ("Sign", ["low"], "begun"),
+        ("Mul", ["begun", "nonzero"], "marks"),
+        ("CumSum", ["marks", "axis"], "Y"),
     ]
     nodes = [helper.make_node(kind, inputs, [output], output) for kind, inputs, output in steps]
-    sums = np.cumsum(x.round(), dtype=np.float32)
-    expected = {"low": -abs(sums), "count": np.cumsum(sums != 0, dtype=np.float32)}
+    count = np.cumsum(x.cumsum() != 0, dtype=np.float32)
+    expected = {"size": abs(x.cumsum()), "count": count, "Y": -count}
     return Case(nodes, {"axis": np.array(0)}, {"X": x}, expected, FP32, dims={"X": [size]})
 
 
@@ -149,13 +150,13 @@ def test_the_relay_between_nibble_and_the_cpu(nibble):
     session = open_on(nibble, relay(0, 64).model(), [NAME, CPU])
     for seed in range(3):
         relay(seed, 64).check_on(session)
-    assert set(session.stats["declined"]) == {"Round", "Sign", "CumSum", "Asinh"}
+    assert set(session.stats["declined"]) == {"Sign", "CumSum", "Asinh"}
 
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("cuda")
 class TestBesideTheCudaProvider:
-    SIZE = 1 << 13
+    SIZE = 1 << 15
 
     def test_a_session_of_each(self, nibble):
         case = product()
@@ -172,7 +173,7 @@ class TestBesideTheCudaProvider:
         session = NibbleSession(nibble, relay(0, self.SIZE).model(), options, [NAME, CUDA, CPU])
         groups = session.ort.get_provider_graph_assignment_info()
         placed = {(node.op_type, group.ep_name) for group in groups for node in group.get_nodes()}
-        homes = {"Round": CUDA, "CumSum": CUDA, "Sign": CUDA, "Asinh": CPU, "Neg": NAME, "Mul": NAME}
+        homes = {"CumSum": CUDA, "Sign": CUDA, "Asinh": CPU, "Neg": NAME, "Mul": NAME}
         assert placed == set(homes.items())
         for seed in range(8):
             relay(seed, self.SIZE).check_on(session)

@@ -1,10 +1,6 @@
 """onnxruntime-genai's Generator. Its CUDA build keeps every tensor on the GPU; its plain build, on the host."""
 
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,13 +8,12 @@ import pytest
 from onnxruntime_ep_nibble import NibbleError, all_statistics
 from support.compare import assert_logits_close, assert_same_bits
 from support.generation import Generation, Style, decode, reference_logits, tokens
-from support.program import with_foreign_operator
+from support.program import run_example, with_foreign_operator
 from support.values import FP16
 
 og = pytest.importorskip("onnxruntime_genai")
 from onnxruntime_ep_nibble.genai import open_model  # noqa: E402
 
-ROOT = Path(__file__).parent.parent
 QWEN, HYBRID = "qwen3-int4-fp16", "qwen35-int4-fp16"
 
 # The provider is registered with both of the process's copies of ONNX Runtime: Python's, and the library's.
@@ -163,9 +158,7 @@ def test_another_gpu_is_refused(export):
 
 def test_the_example_answers_as_the_program_does(cli, demo_model, on_gpu):
     question, count = "Why is the sky blue?", 128 if on_gpu else 6
-    command = [sys.executable, ROOT / "examples/genai_generate.py", demo_model, question, "--tokens", str(count)]
-    path = os.pathsep.join(filter(None, [str(ROOT / "python"), os.environ.get("PYTHONPATH")]))
-    answer = subprocess.check_output(command, text=True, env=os.environ | {"PYTHONPATH": path})
+    answer = run_example("genai_generate", demo_model, question, "--tokens", count)
     assert answer.strip() == cli.run("generate", demo_model, "-p", question, "-n", count).stdout.strip()
 
 

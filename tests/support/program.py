@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,6 +45,14 @@ class Program:
         assert result.stderr.startswith("error: ")
         assert result.stderr.count("\n") == 1, result.stderr
         return result.stderr
+
+
+def run_example(name: str, *args: object) -> str:
+    """What a Python example prints, with the checkout's package."""
+    root = Path(__file__).parents[2]
+    path = os.pathsep.join(filter(None, [str(root / "python"), os.environ.get("PYTHONPATH")]))
+    line = [str(word) for word in (sys.executable, root / "examples" / f"{name}.py", *args)]
+    return subprocess.check_output(line, text=True, env=os.environ | {"PYTHONPATH": path})
 
 
 def copy_model(source: Path, target: Path) -> Path:

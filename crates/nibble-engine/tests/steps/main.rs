@@ -3,6 +3,7 @@
 mod harness;
 mod library;
 mod spy;
+mod streams;
 
 use std::sync::Arc;
 

@@ -1,4 +1,5 @@
-//! Counts the engine's allocations apart from the emulator's, makes patches fail on demand, and lends it a library.
+//! Counts the engine's allocations apart from the emulator's, makes patches fail on demand, and lends it a library
+//! and streams.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -8,13 +9,15 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use nibble_device::blas::Blas;
 use nibble_device::{
-    Address, Device, DeviceInfo, Kernel, KernelOrigin, KernelSpec, Launch, MappedMemory, Recording, TensorMap,
+    Address, Device, DeviceInfo, Kernel, KernelOrigin, KernelSpec, Launch, MappedMemory, Recording, Streams, TensorMap,
 };
 
 use crate::library;
+use crate::streams::HostStreams;
 
 thread_local! {
     pub static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
+    pub static OLD_DRIVER: Cell<bool> = const { Cell::new(false) };
     pub static FAIL_PATCHES: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -73,6 +76,14 @@ impl Device for Spy<Arc<dyn Device>> {
 
     fn blas(&self) -> Result<&dyn Blas> {
         Ok(&library::BLAS)
+    }
+
+    fn streams(&self) -> Result<&dyn Streams> {
+        Ok(&HostStreams)
+    }
+
+    fn records_overlap(&self) -> bool {
+        !OLD_DRIVER.get()
     }
 
     fn launch(&self, launches: &[Launch]) -> Result<()> {
