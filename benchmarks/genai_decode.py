@@ -10,7 +10,6 @@ line per case; a case is BATCHxPROMPT_LENGTH.
 import argparse
 import json
 import os
-import statistics
 import subprocess
 import time
 from pathlib import Path
@@ -38,7 +37,7 @@ def seconds_per_step(model: og.Model, vocabulary: int, batch: int, prompt: int, 
         generator.get_next_tokens()
         ends.append(time.perf_counter())
     assert len(ends) == tokens, f"it stopped after {len(ends)} tokens"
-    return statistics.median(np.diff(ends[WARM_UP:]).tolist())  # type: ignore[no-any-return]
+    return float(np.median(np.diff(ends[WARM_UP:])))
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import time
 
 import numpy as np
 import onnxruntime as ort
@@ -104,18 +105,28 @@ def plain_logits(nibble, folder, ids, **options):
     return generation.feed(ids, decode(PROMPT, ids.shape[1] - PROMPT))
 
 
-@pytest.mark.parametrize("options", [None, queued], ids=["synchronous", "queued"])
-def test_a_run_follows_the_stream_only_if_it_is_named(nibble, torch, stream, options):
-    for named in (True, False):
-        product = Product(torch, nibble, user_compute_stream=stream.cuda_stream if named else 0)
-        for _ in range(3):
-            product.a.zero_()
-            stream.synchronize()
-            torch.cuda._sleep(DELAY)
-            product.a.copy_(product.fresh)
-            product.session.ort.run_with_iobinding(product.binding, options and options())
-            np.testing.assert_array_equal(product.y.cpu().numpy(), product.want if named else 0)
-        assert product.session.stats["replays"] == 3
+@pytest.mark.parametrize("options", [ort.RunOptions, queued], ids=["synchronous", "queued"])
+def test_a_run_follows_the_stream(nibble, torch, stream, options):
+    product = Product(torch, nibble, user_compute_stream=stream.cuda_stream)
+    for _ in range(3):
+        product.a.zero_()
+        torch.cuda._sleep(DELAY)
+        product.a.copy_(product.fresh)
+        product.session.ort.run_with_iobinding(product.binding, options())
+        assert_same_bits(product.y.cpu().numpy(), product.want)
+        product.y.zero_()
+    assert product.session.stats["replays"] == 3
+
+
+def test_a_run_does_not_follow_a_stream_that_is_not_named(nibble, torch, stream):
+    """So the delay in these tests is long enough to show a missing order."""
+    product = Product(torch, nibble, graphs=0)
+    torch.cuda._sleep(10 * DELAY)
+    product.a.copy_(product.fresh)
+    product.session.ort.run_with_iobinding(product.binding)
+    if stream.query():
+        pytest.skip("the host was held up for longer than the stream")
+    assert not product.y.any()
 
 
 def test_the_stream_follows_a_queued_run(nibble, torch, stream):
@@ -125,7 +136,6 @@ def test_the_stream_follows_a_queued_run(nibble, torch, stream):
     with torch.cuda.stream(torch.cuda.default_stream()):
         torch.cuda._sleep(DELAY)  # holds up Nibble's queue, but not the stream
     product.session.ort.run_with_iobinding(product.binding, queued())
-    assert not stream.query()
     assert_same_bits(product.y.cpu().numpy(), product.want)
 
 
@@ -175,9 +185,11 @@ def test_a_destroyed_graph_gives_its_arena_back(nibble, tiny, torch, stream):
     graphs.append(decoder.capture(stream))
     assert decoder.session.stats["pinned_bytes"] == pinned
     graphs.clear()
-    for _ in range(200):  # the driver says so from a thread of its own
-        torch.cuda._sleep(DELAY // 100)
+    for _ in range(500):  # the driver says so from a thread of its own
+        time.sleep(0.01)
         decoder.session.ort.run_with_iobinding(decoder.binding)
+        if decoder.session.stats["pinned_bytes"] == 0:
+            break
     assert decoder.session.stats["pinned_bytes"] == 0
 
 

@@ -146,11 +146,21 @@ def relay(seed, size):
     return Case(nodes, {"axis": np.array(0)}, {"X": x}, expected, FP32, dims={"X": [size]})
 
 
-def test_the_relay_between_nibble_and_the_cpu(nibble):
-    session = open_on(nibble, relay(0, 64).model(), [NAME, CPU])
-    for seed in range(3):
-        relay(seed, 64).check_on(session)
-    assert set(session.stats["declined"]) == {"Sign", "CumSum", "Asinh"}
+def check_relay(nibble, size, providers, homes):
+    """`homes` gives the provider of each operator that Nibble lacks."""
+    options = ort.SessionOptions()
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    session = NibbleSession(nibble, relay(0, size).model(), options, providers)
+    for seed in range(8):
+        relay(seed, size).check_on(session)
+    groups = session.ort.get_provider_graph_assignment_info()
+    placed = {(node.op_type, group.ep_name) for group in groups for node in group.get_nodes()}
+    assert placed == {("Neg", NAME), ("Mul", NAME), *homes.items()}
+    assert session.stats["replays"] > 0
+
+
+def test_declined_nodes_go_to_the_cpu(nibble):
+    check_relay(nibble, 64, [NAME, CPU], {"CumSum": CPU, "Sign": CPU, "Asinh": CPU})
 
 
 @pytest.mark.gpu
@@ -158,26 +168,17 @@ def test_the_relay_between_nibble_and_the_cpu(nibble):
 class TestBesideTheCudaProvider:
     SIZE = 1 << 15
 
-    def test_a_session_of_each(self, nibble):
-        case = product()
-        theirs, ours = Session(case.model(), ort.SessionOptions(), [CUDA]), nibble.open(case.model())
-        assert theirs.ort.get_providers()[0] == CUDA
-        for session in (theirs, ours, theirs, ours):
-            case.check_on(session)
-            case.verify({"Y": download(session.run_bound(session.bind({"A": upload(case.feeds["A"])}, {}))["Y"])})
-        assert ours.kernels("int4_gemv")
+    def test_sessions_of_each_hand_on_their_tensors(self, nibble):
+        x = np.arange(self.SIZE, dtype=np.float32)
+        model = Case([node("Add", ["X", "X"])], {}, {"X": x}, {"Y": x}, FP32).model()
+        theirs, ours, value = Session(model, ort.SessionOptions(), [CUDA]), nibble.open(model), upload(x)
+        for session in (theirs, ours) * 3:
+            value = session.run_bound(session.bind({"X": value}, {}))["Y"]
+        np.testing.assert_array_equal(download(value), 64 * x)
+        assert (theirs.ort.get_providers()[0], ours.launches()) == (CUDA, 3)
 
     def test_declined_nodes_go_to_it(self, nibble):
-        options = ort.SessionOptions()
-        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-        session = NibbleSession(nibble, relay(0, self.SIZE).model(), options, [NAME, CUDA, CPU])
-        groups = session.ort.get_provider_graph_assignment_info()
-        placed = {(node.op_type, group.ep_name) for group in groups for node in group.get_nodes()}
-        homes = {"CumSum": CUDA, "Sign": CUDA, "Asinh": CPU, "Neg": NAME, "Mul": NAME}
-        assert placed == set(homes.items())
-        for seed in range(8):
-            relay(seed, self.SIZE).check_on(session)
-        assert session.stats["replays"] > 0
+        check_relay(nibble, self.SIZE, [NAME, CUDA, CPU], {"CumSum": CUDA, "Sign": CUDA, "Asinh": CPU})
 
     def test_threads_and_queued_runs(self, nibble):
         session = open_on(nibble, relay(0, self.SIZE).model(), [NAME, CUDA, CPU])

@@ -14,6 +14,7 @@ use ort_sys::{
 
 use crate::abi::VERSION;
 use crate::api::{catch, ort, runtime, warn_without_logger};
+use crate::borrower::Borrower;
 use crate::devices::{Offer, VENDOR_ID};
 use crate::run::with_run;
 
@@ -27,12 +28,13 @@ pub struct Allocator {
     base: OrtAllocator,
     pub memory_info: *const OrtMemoryInfo,
     pub offer: Offer,
+    pub borrower: Option<Borrower>,
     /// Tensors made inside a capture. The graph holds them too, as ONNX Runtime frees some when the run ends.
     captured: Mutex<BTreeMap<Address, Arc<Memory>>>,
 }
 
 impl Allocator {
-    pub fn new(offer: Offer) -> Result<Self> {
+    pub fn new(offer: Offer, borrower: Option<Borrower>) -> Result<Self> {
         let base = OrtAllocator {
             version: VERSION,
             Alloc: Some(allocate),
@@ -51,7 +53,7 @@ impl Allocator {
         // SAFETY: the name is a static C string.
         let memory_info =
             unsafe { ort!(CreateMemoryInfo_V2(name, gpu, VENDOR_ID, ordinal, kind, alignment, pooled_by_us) => _)? };
-        Ok(Self { base, memory_info, offer, captured: Mutex::default() })
+        Ok(Self { base, memory_info, offer, borrower, captured: Mutex::default() })
     }
 
     /// `stream` is the one that will use the memory, or null.
@@ -66,12 +68,18 @@ impl Allocator {
         }
         let device = self.offer.open()?;
         let address = device.allocate(bytes)?;
-        with_run(|run| run.before_neighbour()).or_else(|error| device.free(address).and(Err(error)))?;
+        let ordered = with_run(|run| run.before_neighbour()).and_then(|in_run| match (in_run, &self.borrower) {
+            (None, Some(borrower)) => borrower.after_allocating(&**device),
+            _ => Ok(()),
+        });
+        ordered.or_else(|error| device.free(address).and(Err(error)))?;
         Ok(address)
     }
 
     fn free(&self, address: Address) -> Result<()> {
-        with_run(|run| run.after_neighbour())?;
+        if let (None, Some(borrower)) = (with_run(|run| run.after_neighbour())?, &self.borrower) {
+            borrower.before_freeing()?;
+        }
         let captured = self.captured.lock().unwrap_or_else(PoisonError::into_inner).remove(&address);
         if captured.is_some() { Ok(()) } else { self.offer.open()?.free(address) }
     }

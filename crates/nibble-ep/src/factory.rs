@@ -14,6 +14,7 @@ use ort_sys::{
 use crate::abi::{OrtDataTransferImpl, OrtEp, OrtEpFactory, VERSION};
 use crate::allocator::Allocator;
 use crate::api::{self, Logger, c_string, catch, check, guard, ort, result_of, runtime, slice, text};
+use crate::borrower::Borrower;
 use crate::custom_ops::create_domain;
 use crate::devices::{Offer, VENDOR_ID};
 use crate::memcpy::create_registry;
@@ -97,21 +98,22 @@ impl Factory {
             GetCustomOpDomains: list_domains,
             graphics_interop: [None; 2],
         };
-        let allocators = Offer::all()?.into_iter().map(Allocator::new).collect::<Result<Vec<_>>>()?.leak();
+        let allocator = |offer| Allocator::new(offer, (name == CUDA_NAME).then(Borrower::default));
+        let allocators = Offer::all()?.into_iter().map(allocator).collect::<Result<Vec<_>>>()?.leak();
         let transfer = &*Box::leak(Box::new(Transfer::new(allocators)));
         let identity = Identity { name, kernels: create_registry(name, transfer)? };
         Ok(Self { base, allocators, transfer, identity, domain: create_domain()? })
     }
 
     /// The device for a session that was given `listed`: the one that the option `device_id` names, or else the first.
-    fn choose(&self, listed: &[String], options: &mut Vec<(String, String)>) -> Result<&'static Offer> {
+    fn choose(&self, listed: &[String], options: &mut Vec<(String, String)>) -> Result<&'static Allocator> {
         let wanted = options.iter().position(|(key, _)| key == DEVICE_ID).map(|index| options.remove(index).1);
         if let Some(wanted) = wanted.as_ref().filter(|wanted| !listed.contains(wanted)) {
             bail!("bad value '{wanted}' for the option {DEVICE_ID}: the session was given {}", listed.join(", "));
         }
         let id = wanted.as_ref().or(listed.first()).context("the session was given no device")?;
-        let mut offers = self.allocators.iter().map(|allocator| &allocator.offer);
-        offers.find(|offer| offer.ordinal.to_string() == *id).context("the session was given an unknown device")
+        let found = self.allocators.iter().find(|allocator| allocator.offer.ordinal.to_string() == *id);
+        found.context("the session was given an unknown device")
     }
 }
 
@@ -209,8 +211,9 @@ unsafe extern "system" fn create_ep(
         let listed: Vec<String> = slice(metadata, count).iter().map(device_id).collect();
         let this = &*this.cast::<Factory>();
         let mut options = provider_options(this.identity.name, &config_entries(session_options)?);
-        let offer = this.choose(&listed, &mut options);
-        *provider = Box::into_raw(Box::new(Provider::new(this.identity, offer, &options, Logger::new(logger)))).cast();
+        let allocator = this.choose(&listed, &mut options);
+        *provider =
+            Box::into_raw(Box::new(Provider::new(this.identity, allocator, &options, Logger::new(logger)))).cast();
         Ok(())
     })
 }

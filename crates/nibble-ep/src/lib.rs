@@ -6,6 +6,7 @@
 mod abi;
 mod allocator;
 mod api;
+mod borrower;
 mod compute;
 mod convert;
 mod custom_ops;

@@ -12,6 +12,7 @@ use nibble_graph::MICROSOFT_DOMAIN;
 use ort_sys::{OrtGraph, OrtNode, OrtRunOptions, OrtStatusPtr};
 
 use crate::abi::{OrtEp, OrtEpGraphSupportInfo, OrtKernelRegistry, OrtNodeComputeInfo, OrtNodeFusionOptions, VERSION};
+use crate::allocator::Allocator;
 use crate::api::{Logger, catch, check, guard, runtime, slice};
 use crate::compute::FusedNode;
 use crate::convert::{Source, SourceNode};
@@ -37,7 +38,12 @@ pub struct Provider {
 }
 
 impl Provider {
-    pub fn new(identity: Identity, offer: Result<&Offer>, options: &[(String, String)], logger: Logger) -> Self {
+    pub fn new(
+        identity: Identity,
+        allocator: Result<&Allocator>,
+        options: &[(String, String)],
+        logger: Logger,
+    ) -> Self {
         let base = OrtEp {
             ort_version_supported: VERSION,
             GetName: name,
@@ -53,7 +59,12 @@ impl Provider {
             Sync: sync,
             rest: [None; 6],
         };
-        let runner = catch(|| open_session(offer?, options, logger)).map(Runner::new);
+        let runner = catch(|| {
+            let Allocator { offer, borrower, .. } = allocator?;
+            let runner = Runner::new(open_session(offer, options, logger)?);
+            borrower.iter().for_each(|borrower| borrower.add(&runner));
+            Ok(runner)
+        });
         Self { base, identity, runner, failure: OnceLock::new(), logger, declined_warning: Once::new() }
     }
 

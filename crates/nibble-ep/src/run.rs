@@ -24,6 +24,7 @@ thread_local! {
 pub struct Runner {
     pub session: Arc<Session>,
     has_neighbour: AtomicBool,
+    has_run: AtomicBool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -44,11 +45,16 @@ pub struct Run {
 
 impl Runner {
     pub fn new(session: Arc<Session>) -> Arc<Self> {
-        Arc::new(Self { session, has_neighbour: AtomicBool::new(false) })
+        Arc::new(Self { session, has_neighbour: AtomicBool::new(false), has_run: AtomicBool::new(false) })
+    }
+
+    pub fn has_run(&self) -> bool {
+        self.has_run.load(Ordering::Relaxed)
     }
 
     pub fn start_run(self: &Arc<Self>, mode: RunMode) -> Result<()> {
         let run = Run::new(self, mode)?;
+        self.has_run.store(true, Ordering::Relaxed);
         RUNS.with_borrow_mut(|runs| runs.push(run));
         Ok(())
     }

@@ -16,8 +16,8 @@ mod kernel;
 mod nvrtc;
 mod products;
 mod search;
-mod survey;
 mod streams;
+mod survey;
 mod transfer;
 
 use std::collections::BTreeMap;
