@@ -97,7 +97,7 @@ impl Pool {
         }
         // A little headroom lets a growing tensor keep its segment for many steps.
         let step = (bytes.next_power_of_two() / 32).clamp(PAGE, 32 * MIB);
-        let roomy = if shared { SHARED_SEGMENT } else { bytes.next_multiple_of(step) };
+        let roomy = if shared { shared_segment(bytes) } else { bytes.next_multiple_of(step) };
         let reserve = |bytes| Ok(backing.reserve(bytes)?.map(|start| Segment { start, bytes, shared }));
         if let Some(segment) = reserve(roomy)? {
             return Ok(Some(segment));
@@ -146,6 +146,17 @@ impl Pool {
         self.pieces.insert(address, Piece { bytes, used: false, segment });
         self.gaps.insert((bytes, address));
     }
+}
+
+/// The size of a new shared segment. Requests come in runs of one size, such as a cache's tensors, so it is the one that
+/// such a run fills best.
+fn shared_segment(request: usize) -> usize {
+    let most = SHARED_SEGMENT / request;
+    if request < MIB {
+        return SHARED_SEGMENT;
+    }
+    let sizes = (most.div_ceil(2)..=most).rev().map(|count| (count * request).next_multiple_of(PAGE));
+    sizes.min_by_key(|size| size / (size / request)).unwrap_or(SHARED_SEGMENT)
 }
 
 #[cfg(test)]
@@ -233,6 +244,19 @@ mod tests {
                 }
             }
             assert!(ledger.reservations.get() - warm <= 150, "{first_length}: {}", ledger.reservations.get() - warm);
+        }
+    }
+
+    #[test]
+    fn a_packed_cache_holds_little_more_than_its_bytes() {
+        let held = |tokens: usize, row_bytes: usize| {
+            let (ledger, mut pool) = (Ledger::default(), Pool::new(CAPACITY));
+            (0..72).for_each(|_| _ = pool.allocate(&ledger, tokens * 8 * row_bytes).unwrap());
+            ledger.held()
+        };
+        assert_eq!([held(32768, 50), held(32768, 256)], [900 * MIB, 4608 * MIB]);
+        for tokens in (8000..40_000).step_by(777) {
+            assert!(held(tokens, 50) <= 72 * tokens * 400 * 103 / 100 + SHARED_SEGMENT, "{tokens}");
         }
     }
 
