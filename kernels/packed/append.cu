@@ -1,7 +1,7 @@
 // Encodes a step's keys and values into the cache and, for the flash kernels, rotates its queries.
 //
-// Parameters: those of encode.cuh. blockIdx.x is a token, and a warp takes `warp_heads` of its heads, counting through
-// K, V and Q. After a fault it writes nothing.
+// Parameters: those of encode.cuh. A warp takes one KV head of one token, and the query heads that share it.
+// After a fault it writes nothing.
 #include "packed/encode.cuh"
 
 struct Params {
@@ -10,43 +10,36 @@ struct Params {
   HeadConstants constants;
   Centring centring;
   T* queries;  // [batch, tokens, heads, P], or null
-  int all_heads, warp_heads;
 };
 
 constexpr int kWarps = 4;
-
-DEVICE Head head_at(const Problem& problem, int index) {
-  const int value = index - problem.kv_heads, query = value - problem.kv_heads;
-  if (query >= 0) return {kQuery, query, kCentred ? query / problem.group : 0};
-  return value >= 0 ? Head{kValue, value, value} : Head{kKey, index, index};
-}
 
 NIBBLE_KERNEL(kWarps* kWarp, 1) {
   release_next();
   await_previous();
   const Problem& problem = p.problem;
   const int warp = shuffle(int(threadIdx.x) / kWarp, 0), lane = threadIdx.x % kWarp;
-  const int first = (blockIdx.y * kWarps + warp) * p.warp_heads, end = smaller(first + p.warp_heads, p.all_heads);
-  const int sequence = blockIdx.x / problem.tokens;
-  const i64 row = blockIdx.x;
-  if (first >= end) return;
+  const u32 task = blockIdx.x * kWarps + warp, row = task / problem.kv_heads, sequence = row / problem.tokens;
+  const int kv_head = task % problem.kv_heads;
+  if (sequence >= problem.batch) return;
 
-  HeadVector next = head_at(problem, first).load(p.in, row, lane);
+  const auto load = [&](Role role, int head) { return load_head(p.in, role, row, head, lane); };
+  const HeadVector key = load(kKey, kv_head), value = load(kValue, kv_head);
+  HeadVector next = load(kQuery, kv_head * problem.group);
   const Span span = problem.spans[sequence];
   if (problem.fault->raised) return;
-  const int position = span.start + blockIdx.x % problem.tokens;
-  const HeadTransform transform(p.constants, row, position, lane);
+  const int position = span.start + row % problem.tokens;
+  const Rotator rotate(p.constants, p.centring, row, position, kv_head,
+                       reinterpret_cast<Staging*>(shared_memory())[warp], lane);
+  if (position < span.length) {
+    rotate(kKey, key).store_row<Keys>(Keys::row(problem.keys, problem, sequence, kv_head, position));
+    rotate(kValue, value).store_row<Values>(Values::row(problem.values, problem, sequence, kv_head, position));
+  }
+  if (!p.queries) return;
 #pragma unroll 1
-  for (int index = first; index < end; ++index) {
-    const Head head = head_at(problem, index);
-    const HeadVector vector = next;
-    if (index + 1 < end) next = head_at(problem, index + 1).load(p.in, row, lane);
-    Rotated rotated(head, p.centring, lane);
-    rotated.take(vector, transform, reinterpret_cast<Staging*>(shared_memory())[warp]);
-    if (head.role == kQuery) {
-      rotated.store_query(p.queries + (row * problem.heads() + head.index) * kPadded);
-    } else if (position < span.length) {
-      rotated.store_row(cache_row(problem, head.role, sequence, head.kv_head, position));
-    }
+  for (int i = 0; i < problem.group; ++i) {
+    const HeadVector query = next;
+    next = load(kQuery, kv_head * problem.group + smaller(i + 1, problem.group - 1));
+    rotate(kQuery, query).store_query(p.queries + (i64(task) * problem.group + i) * kPadded);
   }
 }

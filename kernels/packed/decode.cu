@@ -50,20 +50,21 @@ DEVICE void prepare(const Params& p, const Cursor& at, Shared& shared, int warp,
     const Role role = Role(larger(index + kKey - columns, 0));
     const int bytes = role == kKey ? Keys::kBytes : Values::kBytes;
     u8* newest = shared.newest[role == kValue];
-    u8* cached = cache_row(problem, role, at.sequence, at.kv_head, at.span.length - 1);
+    u8* cached = role == kKey ? Keys::row(problem.keys, problem, at.sequence, at.kv_head, at.span.length - 1)
+                              : Values::row(problem.values, problem, at.sequence, at.kv_head, at.span.length - 1);
     if (!kFused && role != kQuery) {
       copy_row(newest, cached, bytes, lane);
       continue;
     }
-    const Head head = {role, role == kQuery ? column.head : at.kv_head, at.kv_head};
-    const HeadTransform transform(p.constants, column.row(problem, at), at.span.start + column.token, lane);
-    Rotated rotated(head, p.centring, lane);
+    const i64 row = column.row(problem, at);
+    const Rotator rotate(p.constants, p.centring, row, at.span.start + column.token, at.kv_head, shared.staging[warp],
+                         lane);
     await_previous();
-    rotated.take(head.load(p.in, column.row(problem, at), lane), transform, shared.staging[warp]);
+    const Rotated rotated = rotate(role, load_head(p.in, role, row, role == kQuery ? column.head : at.kv_head, lane));
     if (role == kQuery) {
       rotated.store_query(shared.queries[index].channels);
     } else if constexpr (kFused) {
-      rotated.store_row(newest);
+      kSame<Keys, Values> || role == kKey ? rotated.store_row<Keys>(newest) : rotated.store_row<Values>(newest);
       sync_warp();
       if (at.first_column == 0) copy_row(cached, newest, bytes, lane);
     }

@@ -23,32 +23,34 @@ struct Strip {
   static constexpr int kRunBytes = kRunRows * F::kBytes;
   // A head starts up to 14 bytes into a vector, and a run 8 more.
   static constexpr int kRunVectors = (kRunBytes + 14 + kRunBytes % 16 + 15) / 16;
-  Vector runs[kRuns][(kRunVectors + 1) / 4 * 4 + 2];
+  static constexpr int kRunStride = (kRunVectors + 1) / 4 * 4 + 2;
+  Vector runs[kRuns][kRunStride];
 };
 
 // One head of a cache.
 template <class F>
 class Source {
  public:
-  DEVICE Source(T* cache, const Problem& problem, int sequence, int kv_head) {
-    const u8* first = F::row(cache, problem, sequence, kv_head, 0);
+  DEVICE Source(T* cache, const Problem& problem, const Cursor& at, int first_row, int lane) {
+    const u8* first = F::row(cache, problem, at.sequence, at.kv_head, first_row);
     skew_ = reinterpret_cast<u64>(first) % 16;
-    aligned_ = first - skew_;
+    next_ = first - skew_ + lane * 16;
   }
 
-  // Starts copying the strip that begins at row `first`, as far as its first `rows` rows.
-  DEVICE void request(Strip<F>& strip, int first, int rows, int lane) const {
-    const u8* from = aligned_ + i64(first) * F::kBytes + lane * 16;
-    const int left = skew_ + smaller(rows, kStrip) * F::kBytes - lane * 16;
+  // Starts copying the next strip, as far as its first `rows` rows.
+  DEVICE void request(Strip<F>& strip, int rows, int lane) {
+    Vector* to = strip.runs[0] + lane;
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
+    for (int vector = 0; vector < Strip<F>::kRunVectors; vector += kWarp) {
+      const int left =
+          vector + lane < Strip<F>::kRunVectors ? skew_ + smaller(rows, kStrip) * F::kBytes - lane * 16 : 0;
 #pragma unroll
-      for (int vector = 0; vector < Strip<F>::kRunVectors; vector += kWarp) {
+      for (int run = 0; run < kRuns; ++run) {
         const int offset = run * Strip<F>::kRunBytes / 16 * 16 + vector * 16;
-        if (vector + lane < Strip<F>::kRunVectors && offset < left)
-          copy_async(strip.runs[run] + vector + lane, from + offset);
+        if (offset < left) copy_async(to + run * Strip<F>::kRunStride + vector, next_ + offset);
       }
     }
+    next_ += kKeys * F::kBytes;
   }
 
   DEVICE u8* row(Strip<F>& strip, int run, int index) const {
@@ -60,7 +62,7 @@ class Source {
   }
 
  private:
-  const u8* aligned_;
+  const u8* next_;
   int skew_;
 };
 
@@ -72,16 +74,15 @@ struct Stage {
 // The strips that start at rows `rows.begin`, kKeys further, and so on, below `rows.end`.
 class Ring {
  public:
-  const Source<Keys> keys;
-  const Source<Values> values;
+  Source<Keys> keys;
+  Source<Values> values;
 
   // Fills the ring.
   DEVICE Ring(const Problem& problem, const Cursor& at, Range rows, Stage* stages, int lane)
-      : keys(problem.keys, problem, at.sequence, at.kv_head),
-        values(problem.values, problem, at.sequence, at.kv_head),
+      : keys(problem.keys, problem, at, rows.begin, lane),
+        values(problem.values, problem, at, rows.begin, lane),
         stages_(stages),
-        ahead_(rows.begin),
-        end_(smaller(rows.end, at.span.length - 1)),
+        left_(smaller(rows.end, at.span.length - 1) - rows.begin),
         lane_(lane) {
 #pragma unroll 1
     for (int stage = 0; stage < kStages; ++stage) refill();
@@ -97,16 +98,16 @@ class Ring {
   // Gives up the strip that was taken.
   DEVICE void refill() {
     sync_warp();
-    if (ahead_ < end_) {
-      keys.request(stages_[next_].keys, ahead_, end_ - ahead_, lane_);
-      values.request(stages_[next_].values, ahead_, end_ - ahead_, lane_);
+    if (left_ > 0) {
+      keys.request(stages_[next_].keys, left_, lane_);
+      values.request(stages_[next_].values, left_, lane_);
     }
     commit_copies();
-    ahead_ += kKeys;
+    left_ -= kKeys;
     if (++next_ == kStages) next_ = 0;
   }
 
  private:
   Stage* stages_;
-  int ahead_, end_, lane_, next_ = 0;
+  int left_, lane_, next_ = 0;
 };

@@ -101,7 +101,7 @@ class State {
 #pragma unroll
       for (int i = 0; i < 2 * kRowPairs; ++i) {
         const int row = run_row(0, i);
-        const bool seen = first_row + row >= seen_[set].begin && first_row + row < seen_[set].end;
+        const bool seen = u32(first_row - seen_[set].begin + row) < u32(larger(seen_[set].size(), 0));
         const float score = scores[i / 2][i % 2 * 2 + set] * (Keys::scale(keys + row * Keys::kBytes) * Keys::kStep);
         const float scale = Values::scale(values + row * Values::kBytes);
         exponents[i] = seen ? scoring.capped(score) * scoring.to_exponent : masked();

@@ -19,42 +19,19 @@ struct alignas(16) Staging {
   T channels[kHead];
 };
 
-struct Head {
-  Role role;
-  int index, kv_head;  // `index` counts the heads of its role
+// `row` counts tokens through the batch, and `head` the heads of its role.
+DEVICE HeadVector load_head(const Projections& in, Role role, i64 row, int head, int lane) {
+  const T* heads = role == kQuery ? in.q : role == kKey ? in.k : in.v;
+  const i64 stride = role == kQuery ? in.q_stride : role == kKey ? in.k_stride : in.v_stride;
+  return HeadVector::load(heads + row * stride + head * kHead, lane);
+}
 
-  DEVICE HeadVector load(const Projections& in, i64 row, int lane) const {
-    const T* heads = role == kQuery ? in.q + row * in.q_stride
-                     : role == kKey ? in.k + row * in.k_stride
-                                    : in.v + row * in.v_stride;
-    return HeadVector::load(heads + index * kHead, lane);
-  }
-};
-
-// A head times sqrt(P) R, after its norm, rotary embedding and centring.
+// A head times sqrt(P) R.
 class Rotated {
  public:
-  // Reads only constants.
-  DEVICE Rotated(const Head& head, const Centring& centring, int lane) : role_(head.role), lane_(lane) {
-    if constexpr (kCentred) {
-      mean_ = Channels::load(centring.mean + head.kv_head * kHead, kHead, lane);
-      scale_ = Channels::load(centring.scale + head.kv_head * kHead, kHead, lane);
-    }
-  }
-
-  DEVICE void take(HeadVector vector, const HeadTransform& transform, Staging& staging) {
-    if (role_ != kValue) transform.apply(vector, role_ == kKey, lane_);
-    sync_warp();
-    vector.store(staging.channels, lane_);
-    sync_warp();
-    x_ = Channels::load(staging.channels, kHead, lane_);
-    if (kCentred && role_ != kValue && lane_ * kLaneChannels < kHead) {
-#pragma unroll
-      for (int i = 0; i < kLaneChannels; ++i)
-        x_.at[i] = role_ == kKey ? (x_.at[i] - mean_.at[i]) * fast_reciprocal(scale_.at[i]) : x_.at[i] * scale_.at[i];
-    }
-    if (role_ != kQuery) measure();
-    x_.rotate(lane_);
+  DEVICE Rotated(const Channels& head, Role role, int lane) : lane_(lane), x_(head) {
+    if (role != kQuery) measure();
+    x_.rotate(lane);
   }
 
   // Divided by P, a query is no larger than its largest channel was.
@@ -63,9 +40,16 @@ class Rotated {
     x_.store(to, kPadded, 1.f / kPadded, lane_);
   }
 
+  template <class F>
   DEVICE void store_row(u8* row) const {
-    if (kSame<Keys, Values> || role_ == kKey) return encode<Keys>(row);
-    encode<Values>(row);
+    u32 codes[kLaneChannels];
+    const float exact = quantize<F>(codes);
+    constexpr u16 kNotANumber = 0x7e00;
+    const bool finite = squared_norm_ - squared_norm_ == 0;
+    const u16 scale = finite ? from_float<f16>(huge_ ? kLargestHalf : fminf(exact, kLargestHalf)).bits : kNotANumber;
+    store_field<0, F::kLowBits>(row + F::kHeader, codes, scale == 0);
+    if constexpr (F::kBits == 3) store_field<2, 1>(row + F::kTopBitsAt, codes, scale == 0);
+    if (lane_ < F::kHeader / 2) reinterpret_cast<u16*>(row)[lane_] = lane_ ? 0 : scale;
   }
 
  private:
@@ -128,26 +112,42 @@ class Rotated {
     }
   }
 
-  template <class F>
-  DEVICE void encode(u8* row) const {
-    u32 codes[kLaneChannels];
-    const float exact = quantize<F>(codes);
-    constexpr u16 kNotANumber = 0x7e00;
-    const bool finite = squared_norm_ - squared_norm_ == 0;
-    const u16 scale = finite ? from_float<f16>(huge_ ? kLargestHalf : fminf(exact, kLargestHalf)).bits : kNotANumber;
-    store_field<0, F::kLowBits>(row + F::kHeader, codes, scale == 0);
-    if constexpr (F::kBits == 3) store_field<2, 1>(row + F::kTopBitsAt, codes, scale == 0);
-    if (lane_ < F::kHeader / 2) reinterpret_cast<u16*>(row)[lane_] = lane_ ? 0 : scale;
-  }
-
-  Role role_;
   int lane_;
-  Channels x_, mean_, scale_;
+  Channels x_;
   float squared_norm_ = 0;
   bool huge_ = false;
 };
 
-DEVICE u8* cache_row(const Problem& problem, Role role, int sequence, int kv_head, int index) {
-  return role == kKey ? Keys::row(problem.keys, problem, sequence, kv_head, index)
-                      : Values::row(problem.values, problem, sequence, kv_head, index);
-}
+// Takes the heads of one token that share a KV head through their norm, rotary embedding, centring and rotation.
+class Rotator {
+ public:
+  // Reads only constants and the positions. `row` and `position` are as `HeadTransform` takes them.
+  DEVICE Rotator(const HeadConstants& constants, const Centring& centring, i64 row, int position, int kv_head,
+                 Staging& staging, int lane)
+      : transform_(constants, row, position, lane), staging_(staging), lane_(lane) {
+    if constexpr (kCentred) {
+      mean_ = Channels::load(centring.mean + kv_head * kHead, kHead, lane);
+      scale_ = Channels::load(centring.scale + kv_head * kHead, kHead, lane);
+    }
+  }
+
+  DEVICE Rotated operator()(Role role, HeadVector vector) const {
+    if (role != kValue) transform_.apply(vector, role == kKey, lane_);
+    sync_warp();
+    vector.store(staging_.channels, lane_);
+    sync_warp();
+    Channels x = Channels::load(staging_.channels, kHead, lane_);
+    if (kCentred && role != kValue && lane_ * kLaneChannels < kHead) {
+#pragma unroll
+      for (int i = 0; i < kLaneChannels; ++i)
+        x.at[i] = role == kKey ? (x.at[i] - mean_.at[i]) * fast_reciprocal(scale_.at[i]) : x.at[i] * scale_.at[i];
+    }
+    return Rotated(x, role, lane_);
+  }
+
+ private:
+  HeadTransform transform_;
+  Channels mean_, scale_;
+  Staging& staging_;
+  int lane_;
+};

@@ -64,11 +64,10 @@ impl Packed<'_> {
         const WARPS: usize = 4;
         let Problem { settings, batch, tokens, head_size, .. } = *self.problem;
         let all_heads = 2 * settings.kv_heads + queries.map_or(0, |_| settings.heads);
-        let warp_heads = if batch * tokens * all_heads > 128 * planner.target.multiprocessors { 4 } else { 1 };
-        let grid = [batch * tokens, all_heads.div_ceil(WARPS * warp_heads), 1];
+        let grid = [(batch * tokens * settings.kv_heads).div_ceil(WARPS), 1, 1];
         let call = Call::new(self.encoder("packed/append.cu", "packed_append"), grid, 32 * WARPS)
             .shared(WARPS * head_size * 2)
             .traffic(2 * settings.dtype.bytes(batch * tokens * all_heads * head_size));
-        planner.launch(self.append_inputs(call).writes(queries).int(all_heads).int(warp_heads));
+        planner.launch(self.append_inputs(call).writes(queries));
     }
 }
