@@ -88,7 +88,7 @@ DEVICE void finish(const Params& p, const Cursor& at, const Shared& shared, int 
 #pragma unroll
     for (int i = 0; i < kLaneChannels; ++i) sums.at[i] = fmaf(values.at[i], factor, sums.at[i]);
   }
-  sums.rotate_back(lane);
+  Rotation(lane).apply_transposed(sums);
   constexpr float kUnit = Values::kStep / kPadded;
   if (at.chunks > 1) {
     Partial& partial = *p.merging.partial(p.schedule, at, at.chunk, index);
@@ -101,7 +101,7 @@ DEVICE void finish(const Params& p, const Cursor& at, const Shared& shared, int 
   }
 }
 
-NIBBLE_KERNEL(kThreads, kPadded <= 128 ? 2 : 1) {
+NIBBLE_KERNEL(kThreads, 2) {
   release_next();
   preload(p);
   const u32 started = nanoseconds();

@@ -29,15 +29,15 @@ DEVICE HeadVector load_head(const Projections& in, Role role, i64 row, int head,
 // A head times sqrt(P) R.
 class Rotated {
  public:
-  DEVICE Rotated(const Channels& head, Role role, int lane) : lane_(lane), x_(head) {
+  DEVICE Rotated(const Channels& head, Role role, const Rotation& rotation, int lane) : lane_(lane), x_(head) {
     if (role != kQuery) measure();
-    x_.rotate(lane);
+    rotation.apply(x_);
   }
 
   // Divided by P, a query is no larger than its largest channel was.
   template <class V>
   DEVICE void store_query(V* to) const {
-    x_.store(to, kPadded, 1.f / kPadded, lane_);
+    x_.store<kSame<V, T> && !kCentred>(to, kPadded, 1.f / kPadded, lane_);
   }
 
   template <class F>
@@ -77,7 +77,7 @@ class Rotated {
         for (int j = 1; j < F::kMiddle; ++j)
           if (fabsf(x_.at[i]) * to_unit >= (F::centroid(j - 1) + F::centroid(j)) / 2)
             rank = j, levels.at[i] = F::centroid(j);
-        codes[i] = x_.at[i] < 0 ? F::kMiddle - 1 - rank : F::kMiddle + rank;
+        codes[i] = rank ^ (x_.at[i] < 0 ? F::kMiddle - 1 : F::kMiddle);
       }
       return sqrtf(squared_norm_) * fast_rsqrt(levels.squared_norm() * (1.f / kPadded));
     } else {
@@ -124,7 +124,7 @@ class Rotator {
   // Reads only constants and the positions. `row` and `position` are as `HeadTransform` takes them.
   DEVICE Rotator(const HeadConstants& constants, const Centring& centring, i64 row, int position, int kv_head,
                  Staging& staging, int lane)
-      : transform_(constants, row, position, lane), staging_(staging), lane_(lane) {
+      : transform_(constants, row, position, lane), rotation_(lane), staging_(staging), lane_(lane) {
     if constexpr (kCentred) {
       mean_ = Channels::load(centring.mean + kv_head * kHead, kHead, lane);
       scale_ = Channels::load(centring.scale + kv_head * kHead, kHead, lane);
@@ -142,11 +142,12 @@ class Rotator {
       for (int i = 0; i < kLaneChannels; ++i)
         x.at[i] = role == kKey ? (x.at[i] - mean_.at[i]) * fast_reciprocal(scale_.at[i]) : x.at[i] * scale_.at[i];
     }
-    return Rotated(x, role, lane_);
+    return Rotated(x, role, rotation_, lane_);
   }
 
  private:
   HeadTransform transform_;
+  Rotation rotation_;
   Channels mean_, scale_;
   Staging& staging_;
   int lane_;

@@ -14,13 +14,14 @@ NIBBLE_KERNEL(kWarps* kWarp, 1) {
   await_previous();
   const int lane = threadIdx.x % kWarp;
   const i64 first = (i64(blockIdx.x) * kWarps + threadIdx.x / kWarp) * kWarpHeads;
+  const Rotation rotation(lane);
   Channels heads[kWarpHeads];
 #pragma unroll
   for (int i = 0; i < kWarpHeads; ++i)
     heads[i] = Channels::load(p.rotated + smaller(first + i, p.heads - 1) * kPadded, kPadded, lane);
 #pragma unroll
   for (int i = 0; i < kWarpHeads; ++i) {
-    heads[i].rotate_back(lane);
+    rotation.apply_transposed(heads[i]);
     if (first + i < p.heads) heads[i].store(p.y + (first + i) * kHead, kHead, 1 / kRootOfPadded, lane);
   }
 }

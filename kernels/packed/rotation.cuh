@@ -35,12 +35,13 @@ struct Channels {
     return x;
   }
 
-  // Stores the first `count` channels times `factor`.
-  template <class V>
+  // Stores the first `count` channels times `factor`. kFits promises that they need not be saturated.
+  template <bool kFits = false, class V>
   DEVICE void store(V* to, int count, float factor, int lane) const {
     Stored<V> stored;
 #pragma unroll
-    for (int i = 0; i < kLaneChannels; ++i) stored.at[i] = from_float<V>(saturated<V>(at[i] * factor));
+    for (int i = 0; i < kLaneChannels; ++i)
+      stored.at[i] = from_float<V>(kFits ? at[i] * factor : saturated<V>(at[i] * factor));
     if (lane * kLaneChannels < count) reinterpret_cast<Stored<V>*>(to)[lane] = stored;
   }
 
@@ -50,39 +51,57 @@ struct Channels {
     for (const float x : at) sum = fmaf(x, x, sum);
     return warp_sum(sum);
   }
+};
 
-  // Multiplies by sqrt(P) R.
-  DEVICE void rotate(int lane) { flip(0, lane), transform(lane), flip(1, lane); }
-  // Multiplies by the transpose of that.
-  DEVICE void rotate_back(int lane) { flip(1, lane), transform(lane), flip(0, lane); }
-
- private:
-  // Multiplies by D1 (0) or D2 (1).
-  DEVICE void flip(int diagonal, int lane) {
-    const int first = lane * kLaneChannels % kPadded;
+// A lane's part in multiplying by sqrt(P) R.
+class Rotation {
+ public:
+  DEVICE explicit Rotation(int lane) {
+    const int first = lane * kLaneChannels;
     const bool high = first & 64;
     const u64 a = high ? 0x49f250a9a4c63bbb : 0x42f85949e46a0359, b = high ? 0xbea56562b7a5357a : 0x3f628fdc16acee90;
-    const u32 signs = (first / 128 == diagonal ? a : b) >> first % 64;
 #pragma unroll
-    for (int i = 0; i < kLaneChannels; ++i) at[i] = float_of(bits_of(at[i]) ^ (signs << (31 - i) & 0x80000000));
+    for (int diagonal = 0; diagonal < 2; ++diagonal) {
+      const u32 bits = ((kPadded > 128 ? first / 128 : 0) == diagonal ? a : b) >> first % 64;
+#pragma unroll
+      for (int i = 0; i < kLaneChannels; ++i) diagonals_[diagonal][i] = sign(bits >> i);
+    }
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) partners_[round] = sign(lane >> round);
+  }
+
+  DEVICE void apply(Channels& x) const { flip(x, 0), transform(x), flip(x, 1); }
+  DEVICE void apply_transposed(Channels& x) const { flip(x, 1), transform(x), flip(x, 0); }
+
+ private:
+  static constexpr int kRounds = 5;
+
+  // -1 for an odd number, and otherwise 1.
+  DEVICE static float sign(u32 bits) { return float_of(bits << 31 | 0x3f800000); }
+
+  // Multiplies by D1 (0) or D2 (1).
+  DEVICE void flip(Channels& x, int diagonal) const {
+#pragma unroll
+    for (int i = 0; i < kLaneChannels; ++i) x.at[i] *= diagonals_[diagonal][i];
   }
 
   // The Walsh-Hadamard butterflies: inside the lane, then between lanes.
-  DEVICE void transform(int lane) {
+  DEVICE void transform(Channels& x) const {
 #pragma unroll
     for (int distance = 1; distance < kLaneChannels; distance *= 2) {
 #pragma unroll
       for (int i = 0; i < kLaneChannels; ++i) {
         if (i & distance) continue;
-        const float a = at[i], b = at[i + distance];
-        at[i] = a + b, at[i + distance] = a - b;
+        const float a = x.at[i], b = x.at[i + distance];
+        x.at[i] = a + b, x.at[i + distance] = a - b;
       }
     }
 #pragma unroll
-    for (int distance = 1; distance < kWarp; distance *= 2) {
-      const float sign = lane & distance ? -1.f : 1.f;
+    for (int round = 0; round < kRounds; ++round) {
 #pragma unroll
-      for (float& x : at) x = fmaf(x, sign, shuffle_xor(x, distance));
+      for (float& own : x.at) own = fmaf(own, partners_[round], shuffle_xor(own, 1 << round));
     }
   }
+
+  float diagonals_[2][kLaneChannels], partners_[kRounds];
 };
