@@ -7,10 +7,11 @@ import subprocess
 
 import numpy as np
 import pytest
+from onnx import TensorProto, helper, numpy_helper
 
 from support.generation import Generation, Style, tokens
 from support.models import MIXED
-from support.program import FAILED, ORT_PACKAGE, copy_model, with_tokenizer, write_words
+from support.program import FAILED, ORT_PACKAGE, copy_model, edit_graph, with_tokenizer, write_words
 
 IDS = tokens(1, 27)[0] | 2
 CONTEXT = 20
@@ -108,6 +109,31 @@ def test_a_pruned_head_is_scored_a_token_at_a_time(cli, export, text, tmp_path):
     folder = with_tokenizer(export("qwen3-int4-fp16-qembed-prune-gateup"), tmp_path / "model")
     whole, single = (cli.report("eval", folder, "--text", text, "--prefill-chunk", n)["text"] for n in (64, 1))
     assert whole == single
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "bits", "scale"),
+    [(TensorProto.INT8, 8, 0.04), (TensorProto.UINT8, 4, 0.4), (TensorProto.FLOAT8E4M3FN, 8, 1)],
+)
+def test_onnx_runtimes_quantised_cache_is_measured_too(cli, original, text, tmp_path, kind, bits, scale):
+    def quantise(model):
+        model.graph.initializer.append(numpy_helper.from_array(np.array([scale], np.float32), "scale"))
+        attributes = {"k_quant_type": "PER_TENSOR", "v_quant_type": "PER_TENSOR", "kv_cache_bit_width": bits}
+        for node in (node for node in model.graph.node if node.op_type == "GroupQueryAttention"):
+            node.input.extend(["", "", "", "scale", "scale"])
+            node.attribute.extend(helper.make_attribute(*item) for item in attributes.items())
+        for value in (*model.graph.input[2:], *model.graph.output[1:]):
+            value.type.tensor_type.elem_type = kind
+            value.type.tensor_type.shape.dim[3].dim_param = "kv_cache_dim"
+
+    folder = edit_graph(original, tmp_path / "model", quantise)
+    flags = ("--baseline", original, "--text", text, "--prefill-chunk")
+    whole, single = (cli.report("eval", folder, *flags, chunk)["text"]["kl_divergence"] for chunk in (64, 1))
+    assert 1e-5 < single < 0.02
+    assert whole == pytest.approx(single, rel=0.1)
+    assert cli.report("inspect", folder)["decoder"]["cache_bytes"] == 1024 * 8 * 64 * bits // 8
+    assert "own cache quantisation" in cli.error("convert", folder, tmp_path / "out", "--kv", "q8")
 
 
 def test_a_text_reads_alike_however_it_was_saved(cli, original, text, tmp_path):

@@ -156,9 +156,10 @@ fn cache(graph: &Graph<'_>, id: ValueId, config: &Config) -> StateKind {
         Attribute::Int(number @ 1..) => Some(*number as usize),
         _ => None,
     };
+    let channels_per_element = if positive("kv_cache_bit_width") == Some(4) { 2 } else { 1 };
     StateKind::Cache {
         heads: dimension(&graph[id], 1).unwrap_or(config.decoder.num_key_value_heads),
-        row: dimension(&graph[id], 3).unwrap_or(config.decoder.head_size),
+        row: dimension(&graph[id], 3).unwrap_or(config.decoder.head_size / channels_per_element),
         window: positive("local_window_size"),
         evicting: positive("sliding_window_cache").is_some(),
     }

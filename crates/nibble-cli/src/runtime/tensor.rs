@@ -155,10 +155,11 @@ fn signed(shape: &[usize]) -> Vec<i64> {
     shape.iter().map(|&size| size as i64).collect()
 }
 
-const TYPES: [(DataType, TensorElementType); 7] = [
+const TYPES: [(DataType, TensorElementType); 8] = [
     (DataType::F32, TensorElementType::Float32),
     (DataType::F16, TensorElementType::Float16),
     (DataType::BF16, TensorElementType::Bfloat16),
+    (DataType::F8, TensorElementType::Float8E4M3FN),
     (DataType::I8, TensorElementType::Int8),
     (DataType::U8, TensorElementType::Uint8),
     (DataType::I32, TensorElementType::Int32),
