@@ -7,6 +7,7 @@
 #include "common/activation.cuh"
 #include "common/pairs.cuh"
 #include "linear/layout.cuh"
+#include "ptx/predicated.cuh"
 
 enum Gate { kNoGate, kSilu, kGelu, kGeluTanh };
 constexpr Gate kGate = GATE;
@@ -23,17 +24,6 @@ struct Output {
   const u32* residual;  // its rows are padded to whole pairs
   i64 residual_stride;  // in pairs
   int tokens, width;
-
-  // The part for a run of tokens. Addresses that follow from it are worked out only when they are used.
-  DEVICE Output of_tokens(Range run) const {
-    const int own_width = opaque(width), own_stride = opaque(int(residual_stride));
-    return {y + i64(run.begin) * own_width,
-            bias,
-            residual + run.begin * residual_stride,
-            own_stride,
-            run.size(),
-            own_width};
-  }
 
   DEVICE int pairs() const { return kGate ? width : (width + 1) / 2; }
   DEVICE bool holds(int token, int pair) const { return token < tokens && pair < pairs(); }
@@ -63,4 +53,34 @@ struct Output {
       if (2 * pair + 1 < width) row[2 * pair + 1] = T{u16(value >> 16)};
     }
   }
+};
+
+// One pair of outputs in a run of tokens, counted from its first. Nothing here branches, so that many tokens overlap.
+class Column {
+ public:
+  DEVICE Column(const Output& out, Range run, int pair)
+      : y_(reinterpret_cast<u8*>(out.y + i64(run.begin) * out.width + pair * (kGate ? 1 : 2))),
+        residual_(out.residual + run.begin * out.residual_stride + pair),
+        y_bytes_(opaque(out.width * 2)),
+        residual_stride_(opaque(int(out.residual_stride))),
+        tokens_(run.size()),
+        whole_(2 * pair + 1 < out.width) {}
+
+  DEVICE u32 residual(int token) const {
+    return kResidual ? load_if(token < tokens_, residual_ + u64(token) * residual_stride_) : 0;
+  }
+
+  DEVICE void store(int token, u32 value) const {
+    u16* to = reinterpret_cast<u16*>(y_ + u64(token) * y_bytes_);
+    if constexpr (kGate == kNoGate && !kOddWidth) return store_if(token < tokens_, reinterpret_cast<u32*>(to), value);
+    store_if(token < tokens_, to, u16(value));
+    if constexpr (kOddWidth) store_if(token < tokens_ && whole_, to + 1, u16(value >> 16));
+  }
+
+ private:
+  u8* y_;
+  const u32* residual_;
+  u32 y_bytes_, residual_stride_;
+  int tokens_;
+  bool whole_;
 };

@@ -80,7 +80,7 @@ NIBBLE_KERNEL(kThreads, 1) {
     commit_copies();
   }
 
-  Sums totals;
+  Sums totals = {};
   int slot = 0;
   for (int slice = piece.slices.begin; slice < piece.slices.end; ++slice) {
     Sums sums = {};
@@ -100,4 +100,5 @@ NIBBLE_KERNEL(kThreads, 1) {
     }
     work.end_slice(piece, slice, sums, totals, warp, lane);
   }
+  work.end_piece(piece, totals, warp, lane);
 }

@@ -1,8 +1,9 @@
 // The Hopper tiled matmul: y = x W on `wgmma`. Blocks are persistent and take the pieces of gemm_work.cuh in turn.
 //
-// One thread feeds a ring of STAGES, weights first and x only after the wait for the previous launch. In a cluster of
-// two, each block fetches half of x for both. The WARPS other warps expand weights in registers, as the A operand,
-// while their previous batch of wgmma runs.
+// One thread feeds a ring of STAGES, weights first and x only after the wait for the previous launch. In a cluster,
+// blocks with the same tokens take turns to fetch x for all, and those with the same rows each fetch a part of every
+// stage of the weights, so no block gets a lap ahead of another. The WARPS other warps expand weights in registers, as
+// the A operand, while their previous batch of wgmma runs.
 //
 // Parameter: REGISTERS, what each of those may use once the feeding warpgroup has given up its own; 0 for no exchange.
 #include "linear/gemm_work.cuh"
@@ -11,8 +12,9 @@
 
 struct Params {
   TensorMap x;        // [tokens, K], in tiles of a piece's tokens x 64
-  TensorMap weights;  // [tiles, rows of at most 2 KiB, words], in tiles of one stage of each of the block's tiles
+  TensorMap weights;  // [tiles, rows of at most 2 KiB, words], in tiles of one stage of the tiles that a block fetches
   Work work;
+  int early_stages;  // whose weights are requested before the wait
 };
 
 constexpr int kThreads = kWarps * kWarp + (REGISTERS ? kWarpgroup : kWarp);
@@ -20,10 +22,10 @@ constexpr int kThreads = kWarps * kWarp + (REGISTERS ? kWarpgroup : kWarp);
 constexpr int kUnitStages = kDense ? 2 : 1, kStageBytes = kUnitBytes / kUnitStages;
 constexpr int kPanelInputs = 64, kPanelSteps = 4, kPanelBytes = kTokens * kPanelInputs * 2;
 constexpr int kStagePanels = kUnitInputs / kPanelInputs / kUnitStages, kStageSteps = kUnitSteps / kUnitStages;
-constexpr int kBatchSteps = 4 / kWarpTiles;
+// Shorter batches need fewer registers for their fragments.
+constexpr int kSumRegisters = kWarpTiles * kTokens / 2 * (kCombine == kHere ? 2 : 1);
+constexpr int kBatchSteps = (REGISTERS && REGISTERS - kSumRegisters < 56 ? 2 : 4) / kWarpTiles;
 static_assert(kUnitSteps / kBatchSteps % 2 == 0, "a unit ends in the second of the two fragment buffers");
-// Stages requested before the wait. More would hold up the loads of the small launches ahead.
-constexpr int kEarlyStages = 2;
 
 struct Shared {
   u8 x[kStages][kStagePanels][kPanelBytes];
@@ -31,9 +33,19 @@ struct Shared {
   Barrier full[kStages], empty[kStages];
 };
 
+// A block's place in its cluster.
+struct Rank {
+  int across = blockIdx.x % kAcross, down = blockIdx.x / kAcross % kDown;
+
+  DEVICE u16 with_same_tokens() const { return ((1 << kAcross) - 1) << down * kAcross; }
+  DEVICE u16 with_same_rows() const { return ((1 << kCluster) - 1) / ((1 << kAcross) - 1) << across; }
+  DEVICE bool is_fed_by(int block) const { return (with_same_tokens() | with_same_rows()) >> block & 1; }
+};
+
 DEVICE void feed(const Params& p, Shared& shared) {
   constexpr int kStageRows = (kStageBytes + 2047) / 2048;
   const Work& work = p.work;
+  const Rank rank;
   const u64 policy = work.token_blocks == 1 ? streaming_policy() : lasting_policy();
   const auto stages_of = [&](const Piece& piece) {
     const Range units = work.units_of(piece.slices);
@@ -42,24 +54,30 @@ DEVICE void feed(const Params& p, Shared& shared) {
   const auto request_weights = [&](const Piece& piece, int stage, int slot) {
     const int x_bytes = kStagePanels * work.piece_tokens * kPanelInputs * 2;
     barrier_arrive_expecting(&shared.full[slot], sizeof(shared.weights[0]) + x_bytes);
-    copy_tile(shared.weights[slot], p.weights, &shared.full[slot], policy, 0, stage * kStageRows, piece.first_tile);
+    const int row = stage * kStageRows, tile = rank.down * (kBlockTiles / kDown);
+    if constexpr (kDown == 1) {
+      copy_tile(shared.weights[slot], p.weights, &shared.full[slot], policy, 0, row, piece.first_tile);
+    } else {
+      broadcast_tile(shared.weights[slot][tile], p.weights, &shared.full[slot], rank.with_same_rows(), 0, row,
+                     piece.first_tile + tile);
+    }
   };
   const auto request_x = [&](const Piece& piece, int stage, int slot) {
 #pragma unroll
     for (int i = 0; i < kStagePanels; ++i) {
       const int panel = stage * kStagePanels + i;
       u8* to = shared.x[slot][i];
-      if constexpr (kCluster == 1) {
+      if constexpr (kAcross == 1) {
         copy_tile(to, p.x, &shared.full[slot], lasting_policy(), panel * kPanelInputs, piece.first_token, 0);
-      } else if (panel % kCluster == blockIdx.x % kCluster) {
-        broadcast_tile<kCluster>(to, p.x, &shared.full[slot], panel * kPanelInputs, piece.first_token, 0);
+      } else if (panel % kAcross == rank.across) {
+        broadcast_tile(to, p.x, &shared.full[slot], rank.with_same_tokens(), panel * kPanelInputs, piece.first_token,
+                       0);
       }
     }
   };
 
-  prefetch_tensor_map(p.x);
   const Piece first = work.piece(blockIdx.x);
-  int early = smaller(kEarlyStages, stages_of(first).size());
+  int early = smaller(p.early_stages, stages_of(first).size());
   for (int s = 0; s < early; ++s) request_weights(first, stages_of(first).begin + s, s);
   await_previous();
 
@@ -78,12 +96,16 @@ DEVICE void feed(const Params& p, Shared& shared) {
       request_x(piece, stage, slot.index);
     }
   }
+  // The block lasts until the others' last arrivals are in. A barrier of the cluster would wait for the stores too.
+#pragma unroll 1
+  for (int s = 0; kCluster > 1 && s < kStages; ++s, slot.advance())
+    barrier_await(&shared.empty[slot.index], slot.parity ^ 1);
 }
 
 // Tells the feeders that this warp is done with a stage.
 DEVICE void release(Barrier* empty, int lane) {
   if (kCluster == 1 && lane == 0) barrier_arrive(empty);
-  if (kCluster > 1 && lane < kCluster) barrier_arrive_in(empty, lane);
+  if (kCluster > 1 && Rank().is_fed_by(lane)) barrier_arrive_in(empty, lane);
 }
 
 // Sums `count` units from zero. Rows of x beyond the piece's tokens are junk, and so are their sums, which nobody
@@ -137,9 +159,10 @@ DEVICE void multiply(Sums& sums, Shared& shared, Slot<kStages>& slot, int count,
 NIBBLE_KERNEL(kThreads, 1) {
   const int warp = shuffle(int(threadIdx.x) / kWarp, 0), lane = threadIdx.x % kWarp;
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
+  if (warp == kWarps && lane < 2) prefetch_tensor_map(lane ? p.x : p.weights);
   if (threadIdx.x < kStages) {
     barrier_init(&shared.full[threadIdx.x], 1);
-    barrier_init(&shared.empty[threadIdx.x], kCluster * kWarps);
+    barrier_init(&shared.empty[threadIdx.x], (kAcross + kDown - 1) * kWarps);
     fence_async();
   }
   kCluster > 1 ? sync_cluster() : sync_block();
@@ -154,13 +177,13 @@ NIBBLE_KERNEL(kThreads, 1) {
     Slot<kStages> slot;
     for (int index = blockIdx.x; index < p.work.pieces(); index += gridDim.x) {
       const Piece piece = p.work.piece(index);
-      Sums totals;
+      Sums totals = {};
       for (int slice = piece.slices.begin; slice < piece.slices.end; ++slice) {
         Sums sums;
         multiply(sums, shared, slot, p.work.units_of({slice, slice + 1}).size(), warp, lane);
         p.work.end_slice(piece, slice, sums, totals, warp, lane);
       }
+      p.work.end_piece(piece, totals, warp, lane);
     }
-    if (kCluster > 1) sync_cluster();  // the other block may still arrive at this one's barriers
   }
 }

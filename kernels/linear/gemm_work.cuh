@@ -1,7 +1,7 @@
 // What the two tiled matmuls share: their pieces of work, their order of summation, and their way out.
 //
 // Parameters: TOKENS and WARPS * WARP_TILES * 16 rows make the block's output tile; STAGES; COMBINE;
-// CLUSTER, the neighbouring blocks that take the same tokens and slices of neighbouring rows.
+// CLUSTER, the neighbouring blocks that work in step: CLUSTER_ACROSS runs of rows, by the rest in runs of tokens.
 //
 // K is cut into `slices`. Each is summed from zero in ascending steps, and they are added in ascending order, so the
 // bits depend on K and `slices` alone.
@@ -10,7 +10,7 @@
 #include "linear/epilogue.cuh"
 
 constexpr int kTokens = TOKENS, kWarps = WARPS, kWarpTiles = WARP_TILES, kBlockTiles = kWarps * kWarpTiles;
-constexpr int kStages = STAGES, kCluster = CLUSTER;
+constexpr int kStages = STAGES, kCluster = CLUSTER, kAcross = CLUSTER_ACROSS, kDown = kCluster / kAcross;
 
 enum Combine {
   kOneSlice,
@@ -32,39 +32,43 @@ struct Work {
   Float2* partials;  // [slice][token][pair of packed rows]
   Output out;
   int units, tiles, slices, splits;
-  int piece_tokens, token_blocks;  // tokens are dealt evenly, at most kTokens to a piece
+  int cuts[kMostSlices + 2];       // the first unit of each slice, and then the number of units
+  int piece_tokens, token_blocks;  // tokens are dealt evenly, at most kTokens to a piece; kDown divides the blocks
 
-  DEVICE int row_blocks() const { return ceil_div(tiles, kCluster * kBlockTiles); }
-  DEVICE int pieces() const { return token_blocks * row_blocks() * splits * kCluster; }
-  DEVICE Range units_of(Range run) const {
-    return {share(units, slices, run.begin).begin, share(units, slices, run.end).begin};
-  }
+  DEVICE int row_blocks() const { return ceil_div(tiles, kAcross * kBlockTiles); }
+  DEVICE int pieces() const { return token_blocks * row_blocks() * splits * kAcross; }
+  DEVICE Range units_of(Range run) const { return {cuts[run.begin], cuts[run.end]}; }
   DEVICE const u8* unit_at(int tile, int unit) const { return weights + (i64(tile) * units + unit) * kUnitBytes; }
 
   // Pieces that run together share a band of tokens and a run of rows, so both stay in L2.
   DEVICE Piece piece(int index) const {
-    constexpr int kBand = 1024 / kTokens;
+    constexpr int kBand = 1024 / kTokens / kDown;
+    const int splits = kCombine == kLater ? this->splits : 1;
     const int rank = index % kCluster, split = index / kCluster % splits, tile = index / kCluster / splits;
     const int band = tile / (kBand * row_blocks()), within = tile % (kBand * row_blocks());
-    const int band_size = smaller(kBand, token_blocks - band * kBand);
-    const int token = (band * kBand + within % band_size) * piece_tokens;
-    return {(within / band_size * kCluster + rank) * kBlockTiles, token, smaller(token + piece_tokens, out.tokens),
-            share(slices, splits, split)};
+    const int band_size = smaller(kBand, token_blocks / kDown - band * kBand);
+    const int token = ((band * kBand + within % band_size) * kDown + rank / kAcross) * piece_tokens;
+    return {(within / band_size * kAcross + rank % kAcross) * kBlockTiles, token,
+            smaller(token + piece_tokens, out.tokens),
+            kCombine == kOneSlice ? Range{0, 1} : share(slices, splits, split)};
   }
 
-  // Takes the sums of one slice.
+  // Takes the sums of one slice. A piece's `totals` start from zero.
   DEVICE void end_slice(const Piece& piece, int slice, const Sums& sums, Sums& totals, int warp, int lane) const {
     if constexpr (kCombine == kHere) {
 #pragma unroll
       for (int r = 0; r < kWarpTiles; ++r)
 #pragma unroll
-        for (int i = 0; i < kTokens / 2; ++i) totals[r][i] = (slice ? totals[r][i] : 0.f) + sums[r][i];
-      if (slice + 1 == slices) write(piece, totals, warp, lane);
+        for (int i = 0; i < kTokens / 2; ++i) totals[r][i] += sums[r][i];
     } else if constexpr (kCombine == kLater) {
       park(piece, slice, sums, warp, lane);
     } else {
       write(piece, sums, warp, lane);
     }
+  }
+
+  DEVICE void end_piece(const Piece& piece, const Sums& totals, int warp, int lane) const {
+    if constexpr (kCombine == kHere) write(piece, totals, warp, lane);
   }
 
  private:
@@ -85,30 +89,29 @@ struct Work {
       if (pair >= stride) continue;
       Float2* to = partials + (i64(slice) * out.tokens + token) * stride + pair;
 #pragma unroll
-      for (int i = 0; i < kTokens / 4; ++i)
-        if (token_at(i) < left) to[i64(token_at(i)) * stride] = sums_of(sums, r, i);
+      for (int i = 0; i < kTokens / 4; ++i) {
+        const Float2 both = sums_of(sums, r, i);
+        store_if(token_at(i) < left, &to[u64(token_at(i)) * u32(stride)].x, both.x, both.y);
+      }
     }
   }
 
   DEVICE void write(const Piece& piece, const Sums& sums, int warp, int lane) const {
-    constexpr int kAtOnce = kTokens <= 128 ? kTokens / 4 : kTokens / 16;  // residuals in flight together
-    const Output mine = out.of_tokens({piece.first_token + lane % 4 * 2, piece.end_token});
+    constexpr int kAtOnce = kTokens <= 128 ? kTokens / 4 : kTokens / 8;  // residuals in flight together
 #pragma unroll
     for (int r = 0; r < kWarpTiles; ++r) {
       const int pair = pair_of(piece, warp, lane, r);
-      if (pair >= mine.pairs()) continue;
-      const u32 bias = mine.bias_of(pair);
+      if (pair >= out.pairs()) continue;
+      const Column column(out, {piece.first_token + lane % 4 * 2, piece.end_token}, pair);
+      const u32 bias = out.bias_of(pair);
 #pragma unroll
       for (int first = 0; first < kTokens / 4; first += kAtOnce) {
         u32 residuals[kAtOnce];
 #pragma unroll
-        for (int i = 0; i < kAtOnce; ++i)
-          residuals[i] = token_at(first + i) < mine.tokens ? mine.residual_of(token_at(first + i), pair) : 0;
+        for (int i = 0; i < kAtOnce; ++i) residuals[i] = column.residual(token_at(first + i));
 #pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) {
-          const u32 value = mine.finish(sums_of(sums, r, first + i), {bias, residuals[i]});
-          if (token_at(first + i) < mine.tokens) mine.store(token_at(first + i), pair, value);
-        }
+        for (int i = 0; i < kAtOnce; ++i)
+          column.store(token_at(first + i), out.finish(sums_of(sums, r, first + i), {bias, residuals[i]}));
       }
     }
   }

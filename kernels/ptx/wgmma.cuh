@@ -33,15 +33,13 @@ DEVICE void copy_tile(void* to, const TensorMap& map, Barrier* barrier, u64 poli
       : "memory");
 }
 
-// The same, to the same place and barrier in each of the cluster's kBlocks blocks.
-template <int kBlocks>
-DEVICE void broadcast_tile(void* to, const TensorMap& map, Barrier* barrier, int x, int y, int z) {
+// The same, to the same place and barrier in each block of the cluster whose bit is set in `blocks`.
+DEVICE void broadcast_tile(void* to, const TensorMap& map, Barrier* barrier, u16 blocks, int x, int y, int z) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
       " [%0], [%1, {%3, %4, %5}], [%2], %6;"
       :
-      : "r"(shared_address(to)), "l"(&map), "r"(shared_address(barrier)), "r"(x), "r"(y), "r"(z),
-        "h"(u16((1 << kBlocks) - 1))
+      : "r"(shared_address(to)), "l"(&map), "r"(shared_address(barrier)), "r"(x), "r"(y), "r"(z), "h"(blocks)
       : "memory");
 }
 
@@ -107,6 +105,9 @@ DEVICE void pin(u32 (&registers)[kCount]) {
 #define NIBBLE_SUMS_48(at) NIBBLE_SUMS_32(at), NIBBLE_SUMS_16(at + 32)
 #define NIBBLE_SUMS_64(at) NIBBLE_SUMS_32(at), NIBBLE_SUMS_32(at + 32)
 #define NIBBLE_SUMS_88(at) NIBBLE_SUMS_64(at), NIBBLE_SUMS_16(at + 64), NIBBLE_SUMS_8(at + 80)
+#define NIBBLE_SUMS_80(at) NIBBLE_SUMS_64(at), NIBBLE_SUMS_16(at + 64)
+#define NIBBLE_SUMS_96(at) NIBBLE_SUMS_64(at), NIBBLE_SUMS_32(at + 64)
+#define NIBBLE_SUMS_128(at) NIBBLE_SUMS_64(at), NIBBLE_SUMS_64(at + 64)
 #define NIBBLE_TEN(d) "%" #d "0, %" #d "1, %" #d "2, %" #d "3, %" #d "4, %" #d "5, %" #d "6, %" #d "7, %" #d "8, %" #d "9, "
 #define NIBBLE_LIST_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define NIBBLE_LIST_16 NIBBLE_TEN() "%10, %11, %12, %13, %14, %15"
@@ -114,7 +115,11 @@ DEVICE void pin(u32 (&registers)[kCount]) {
 #define NIBBLE_LIST_48 NIBBLE_TEN() NIBBLE_TEN(1) NIBBLE_TEN(2) NIBBLE_TEN(3) "%40, %41, %42, %43, %44, %45, %46, %47"
 #define NIBBLE_SIXTY NIBBLE_TEN() NIBBLE_TEN(1) NIBBLE_TEN(2) NIBBLE_TEN(3) NIBBLE_TEN(4) NIBBLE_TEN(5)
 #define NIBBLE_LIST_64 NIBBLE_SIXTY "%60, %61, %62, %63"
+#define NIBBLE_LIST_80 NIBBLE_SIXTY NIBBLE_TEN(6) "%70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
 #define NIBBLE_LIST_88 NIBBLE_SIXTY NIBBLE_TEN(6) NIBBLE_TEN(7) "%80, %81, %82, %83, %84, %85, %86, %87"
+#define NIBBLE_NINETY NIBBLE_SIXTY NIBBLE_TEN(6) NIBBLE_TEN(7) NIBBLE_TEN(8)
+#define NIBBLE_LIST_96 NIBBLE_NINETY "%90, %91, %92, %93, %94, %95"
+#define NIBBLE_LIST_128 NIBBLE_NINETY NIBBLE_TEN(9) NIBBLE_TEN(10) NIBBLE_TEN(11) "%120, %121, %122, %123, %124, %125, %126, %127"
 
 // `keep` names the operand that says whether to accumulate, and `rest` is the instruction's text after its sums.
 #define NIBBLE_WGMMA_TYPED(type, n, sums, keep, rest, ...)                                              \
@@ -130,13 +135,15 @@ DEVICE void pin(u32 (&registers)[kCount]) {
 template <class T, bool kTransposed = false, int kSums>
 DEVICE void wgmma(float (&c)[kSums], const u32 (&a)[4], u64 b, bool accumulate) {
 #define NIBBLE_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(kTransposed))
-  static_assert(kSums == 8 || kSums == 16 || kSums == 32 || kSums == 48 || kSums == 64 || kSums == 88, "no such shape is spelled out");
+  static_assert(kSums == 8 || kSums == 16 || kSums == 32 || kSums == 48 || kSums == 64 || kSums == 80 || kSums == 88 || kSums == 96, "no such shape is spelled out");
   NIBBLE_WGMMA(16, 8, "{%9, %10, %11, %12}, %13, keep, 1, 1, %14", NIBBLE_INPUTS);
   NIBBLE_WGMMA(32, 16, "{%17, %18, %19, %20}, %21, keep, 1, 1, %22", NIBBLE_INPUTS);
   NIBBLE_WGMMA(64, 32, "{%33, %34, %35, %36}, %37, keep, 1, 1, %38", NIBBLE_INPUTS);
   NIBBLE_WGMMA(96, 48, "{%49, %50, %51, %52}, %53, keep, 1, 1, %54", NIBBLE_INPUTS);
   NIBBLE_WGMMA(128, 64, "{%65, %66, %67, %68}, %69, keep, 1, 1, %70", NIBBLE_INPUTS);
+  NIBBLE_WGMMA(160, 80, "{%81, %82, %83, %84}, %85, keep, 1, 1, %86", NIBBLE_INPUTS);
   NIBBLE_WGMMA(176, 88, "{%89, %90, %91, %92}, %93, keep, 1, 1, %94", NIBBLE_INPUTS);
+  NIBBLE_WGMMA(192, 96, "{%97, %98, %99, %100}, %101, keep, 1, 1, %102", NIBBLE_INPUTS);
 #undef NIBBLE_INPUTS
 }
 // clang-format on

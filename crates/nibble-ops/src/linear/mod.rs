@@ -7,12 +7,12 @@ mod lookup;
 mod pack;
 #[cfg(test)]
 mod tests;
+mod tiles;
 
 use anyhow::{Context, Result, ensure};
 use nibble_device::KernelSpec;
 use nibble_graph::{Activation, Attributes, DataType, Graph, Linear, Node};
 
-use self::gemm::Gemm;
 use self::gemv::Gemv;
 pub(crate) use self::layout::{MOST_SLICES, Packed, UNIT_INPUTS};
 pub(crate) use self::lookup::parse_lookup;
@@ -134,7 +134,10 @@ impl LinearOp {
         if tokens == 0 {
             return Ok(());
         }
-        let gemv = Gemv::choose(target, &weights, tokens);
+        // Dense weights leave the GEMV's rings too little room beside windows of many tokens. The bits are the same.
+        let cramped =
+            |gemv: &Gemv| tiles::dense_on_hopper(target, &weights) && tokens > 4 && !gemv.can_normalize(&weights);
+        let gemv = Gemv::choose(target, &weights, tokens).filter(|gemv| !cramped(gemv));
         let fused_gain = loaded.gain.filter(|_| gemv.is_some_and(|gemv| gemv.can_normalize(&weights)));
         let (x, x_stride) = match loaded.gain {
             Some(gain) if fused_gain.is_none() => {
@@ -163,8 +166,8 @@ impl LinearOp {
                 planner.launch(gemv.call(target, &product, fused_gain, neighbours));
             }
             None => {
-                let slices = gemm::slices(target, &weights, tokens, self.linear.wide);
-                Gemm::choose(target, &weights, tokens, slices)?.plan(planner, &product);
+                let slices = tiles::slices(target, &weights, tokens, self.linear.wide);
+                tiles::choose(target, &weights, tokens, slices)?.plan(planner, &product);
             }
         }
         Ok(())

@@ -3,7 +3,7 @@
 use nibble_graph::DataType;
 
 use super::layout::Layout;
-use super::{Gemm, Gemv, MOST, Packed, Product, gemm};
+use super::{Gemv, MOST, Packed, Product, tiles};
 use crate::{Arg, Buffer, Call, GemmMode, Planner, Target};
 
 /// GPUs as (architecture, multiprocessors, KiB of shared memory for a block).
@@ -80,7 +80,7 @@ fn few_tokens_get_a_gemv_that_fits() {
             // Only here do the rings leave no room for x. The GEMM then sums in the same order.
             let cramped = weights.layout.is_dense() && tokens == 8 && target.shared_per_block < 100 << 10;
             assert!(cramped, "no GEMV for {case}");
-            return assert_eq!(gemm::slices(target, weights, tokens, true), weights.units().min(8));
+            return assert_eq!(tiles::slices(target, weights, tokens, true), weights.units().min(8));
         };
         let call = gemv.call(target, product, None, [None, None]);
         let ([batch, window, _], windows) = (last_integers(&call), parameter(&call, "WINDOWS"));
@@ -100,8 +100,8 @@ fn a_gemm_always_fits() {
     sweep(&[8, 17, 64, 65, 129, 257, 4096, 65_536], |target, product| {
         let (weights, tokens) = (&product.weights, product.tokens);
         let case = format_args!("{tokens} tokens, {weights:?}, {target:?}");
-        let slices = gemm::slices(target, weights, tokens, false);
-        let gemm = Gemm::choose(target, weights, tokens, slices).unwrap_or_else(|_| panic!("no GEMM for {case}"));
+        let slices = tiles::slices(target, weights, tokens, false);
+        let gemm = tiles::choose(target, weights, tokens, slices).unwrap_or_else(|_| panic!("no GEMM for {case}"));
         let mut planner = Planner::new(target, 0, &[], &[]);
         gemm.plan(&mut planner, product);
         let calls = planner.finish().calls;
@@ -116,7 +116,10 @@ fn a_gemm_always_fits() {
 
 /// The rules of clusters and tensor maps, neither of which the emulator has.
 fn check_hopper(call: &Call, tokens: usize, case: &std::fmt::Arguments<'_>) {
-    let [_, _, slices, splits, piece_tokens, token_blocks] = last_integers(call);
+    let [units, _, slices, splits, ref cuts @ .., piece_tokens, token_blocks, early] = last_integers::<17>(call);
+    let down = parameter(call, "CLUSTER") / parameter(call, "CLUSTER_ACROSS");
+    assert!(cuts[0] == 0 && cuts[slices] == units && cuts[..=slices].is_sorted_by(|a, b| a < b), "{case}");
+    assert!(token_blocks.is_multiple_of(down) && early <= parameter(call, "STAGES"), "{case}");
     assert!(splits <= slices && piece_tokens <= parameter(call, "TOKENS"), "{case}");
     assert_eq!(tokens.div_ceil(piece_tokens), token_blocks, "{case}");
     assert!(call.grid[0].is_multiple_of(parameter(call, "CLUSTER")), "{case}");
@@ -131,7 +134,7 @@ fn check_hopper(call: &Call, tokens: usize, case: &std::fmt::Arguments<'_>) {
     // The barrier of a stage waits for exactly these bytes, and the next stage's copy starts right after them.
     let unit_stages = if parameter(call, "BITS") == 16 { 2 } else { 1 };
     let stage = parameter(call, "WARPS") * parameter(call, "WARP_TILES") * parameter(call, "UNIT_BYTES") / unit_stages;
-    assert_eq!(8 * weights.tile.iter().product::<u32>() as usize, stage, "{case}");
+    assert_eq!(8 * weights.tile.iter().product::<u32>() as usize * down, stage, "{case}");
     assert!(stage.is_multiple_of(128), "{case}");
     let ring = parameter(call, "STAGES") * (parameter(call, "TOKENS") * 256 / unit_stages + stage + 16);
     assert!(ring <= call.shared_bytes, "{case}");
