@@ -153,7 +153,8 @@ def test_matmul_of_two_inputs(each_arch, dtype):
         node("Gemm", ["C", "D", "V"], ["Ygemm"], transB=1, alpha=0.5, beta=-2.0),
     ]
     shapes = {"A": (2, 1, 65, 136), "B": (3, 136, 72), "V": (136,), "C": (5, 77), "D": (136, 77)}
-    check(each_arch, nodes, {name: floats(*shape, dtype=dtype) for name, shape in shapes.items()}, {"matmul"})
+    session = check(each_arch, nodes, {name: floats(*shape, dtype=dtype) for name, shape in shapes.items()}, "matmul")
+    assert session.kernels() - {"copy", "fill", "matmul_wgmma"} == {"matmul"}
 
 
 def test_a_row_of_matmul_has_the_same_bits_alone(each_arch):

@@ -19,10 +19,12 @@ pytestmark = pytest.mark.slow
 ROWS = (1, 8, 9, 16, 17, 32, 64, 65, 128, 129, 256, 512)
 # K reaches all eight slices, unevenly.
 K, N = 1184, 200
+# The general kernels take a larger tile only if that leaves work for most SMs.
+WIDE = N if os.environ.get("NIBBLE_DEVICE") == "emulator" else 6472
 
 
-def dense(dtype):
-    return matmul((ROWS[-1],), K, N, dtype)
+def dense(dtype, n=N):
+    return matmul((ROWS[-1],), K, n, dtype)
 
 
 # Each case with its options. Constant 16-bit weights have tiles that follow the rows.
@@ -35,8 +37,8 @@ TILED = {
         {"batch_invariant": 1},
     ),
 }
-GENERAL = {"fp32": (lambda: dense(FP32), {})} | {
-    f"run-time-{dtype}": (lambda dtype=dtype: given_at_run_time(dense(dtype)), {}) for dtype in (FP16, BF16, FP32)
+GENERAL = {"fp32": (lambda: dense(FP32, WIDE), {})} | {
+    f"run-time-{dtype}": (lambda dtype=dtype: given_at_run_time(dense(dtype, WIDE)), {}) for dtype in (FP16, BF16, FP32)
 }
 CASES = TILED | GENERAL
 
@@ -57,7 +59,7 @@ def test_a_row_alone_and_among_others(each_arch, name):
         assert any("gemv" in kernel for kernel in session.kernels())
         assert any("gemm" in kernel for kernel in session.kernels())
     else:
-        assert session.kernels() == {"matmul"}
+        assert session.kernels() in ({"matmul"}, {"matmul_wgmma"})
 
 
 def run_in_this_process(plugin, name, *counts):
@@ -68,11 +70,11 @@ def run_in_this_process(plugin, name, *counts):
     print(json.dumps([last_rows(session, case, int(count))[-1].tobytes().hex() for count in counts]))
 
 
-@pytest.mark.parametrize(("name", "multiprocessors"), [("bf16", 1), ("int4-fp16", 37), ("run-time-float32", 2)])
+@pytest.mark.parametrize(("name", "multiprocessors"), list(zip(CASES, (5, 1, 37, 3, 2, 1, 3, 4), strict=True)))
 def test_other_tiles_in_another_process_with_an_empty_cache(nibble, plugin, tmp_path, name, multiprocessors):
     """On the emulator, that process has another number of SMs too."""
     make, options = CASES[name]
-    case, counts = make(), (1, 9, 129)
+    case, counts = make(), (1, 9, 129) if name in TILED else (1, 64, 256, 512)
     expected = last_rows(nibble.open(case.model(), **options), case, 1)[0]
     variables = {"NIBBLE_CACHE_DIR": str(tmp_path), "NIBBLE_EMULATOR_SMS": str(multiprocessors)}
     variables["PYTHONPATH"] = os.pathsep.join(sys.path)
@@ -83,9 +85,8 @@ def test_other_tiles_in_another_process_with_an_empty_cache(nibble, plugin, tmp_
 
     # The cache names the kernel variants that the process compiled.
     variants = [json.loads(path.read_text()) for path in tmp_path.rglob("*.json")]
-    tiles = {dict(variant["defines"]).get("TOKENS") for variant in variants if "gem" in variant["name"]}
-    assert variants
-    assert len(tiles) == (len(counts) if name in TILED else 0)
+    products = [dict(v["defines"]) for v in variants if "gem" in v["name"] or "matmul" in v["name"]]
+    assert len({tuple(map(defines.get, ("TOKENS", "ROWS", "COLUMNS"))) for defines in products}) == 3
 
 
 if __name__ == "__main__":

@@ -1,56 +1,59 @@
 // out = alpha * A * B + beta * C for operands of any size and stride, with batches. 16-bit T runs on tensor cores.
 //
-// Each output has one fp32 accumulator, which takes k in ascending order, so its bits depend on neither M, N nor the
-// batch. A block computes 64 x 64 outputs, a warp 32 x 32. A_K_INNER and B_K_INNER say along which axis an operand's
-// tile is staged: the contiguous one, if there is one.
-#include "common/axes.cuh"
-#include "dense/tile.cuh"
+// Each output has one fp32 accumulator, which takes k in ascending order, so its bits depend on neither M, N, the batch
+// nor the tile. A block computes ROWS x COLUMNS outputs behind a ring of STAGES. A_K_INNER and B_K_INNER say along
+// which axis an operand's tile is staged: the contiguous one, if there is one.
+#include "dense/result.cuh"
+#include "dense/strided.cuh"
+
+constexpr int kStages = STAGES;
+constexpr int kWarpsDown = ROWS > 16 ? 2 : 1, kWarpsAcross = kThreads / kWarp / kWarpsDown;
+constexpr int kWarpRows = ROWS / kWarpsDown, kWarpColumns = COLUMNS / kWarpsAcross;
 
 struct Params {
-  T* out;
-  Operand a, b;
-  i64 k;
-  const T* c;  // or null
-  i64 c_row_stride, c_column_stride;
-  Axes<2> batches;
-  float alpha, beta;
+  Result<T> out;
+  Operands operands;
 };
 
 struct Stage {
-  Tile<A_K_INNER> a;
-  Tile<B_K_INNER> b;
+  Tile<A_K_INNER, ROWS> a;
+  Tile<B_K_INNER, COLUMNS> b;
 };
 
-// A warp's outputs, as 2 x 4 of the fragments that `mma` accumulates.
-using Sums = float[2][4][4];
-
-DEVICE int row_in_warp(int down, int element) { return down * 16 + element / 2 * 8 + threadIdx.x % kWarp / 4; }
-DEVICE int column_in_warp(int across, int element) { return across * 8 + threadIdx.x % 4 * 2 + element % 2; }
+// A warp's outputs, as rows of the fragments that `mma` accumulates.
+constexpr int kDown = kWarpRows / 16, kAcross = kWarpColumns / 8;
+using Sums = float[kDown][4 * kAcross];
 
 template <class V>
 DEVICE void accumulate(Sums& sums, const Stage& stage, int row, int column, int depth) {
   if constexpr (kSame<V, f32>) {
-    for (int k = 0; k < depth; ++k) {
+    row += threadIdx.x % kWarp / 4, column += threadIdx.x % 4 * 2;
+    // Four k at a time, so that neighbours in shared memory are loaded as one.
+#pragma unroll 1
+    for (int first = 0; first < depth; first += 4) {
 #pragma unroll
-      for (int i = 0; i < 32; ++i) {
-        const int down = i / 16, across = i / 4 % 4, element = i % 4;
-        float& sum = sums[down][across][element];
-        sum = fmaf(to_float(stage.a.at(row + row_in_warp(down, element), k)),
-                   to_float(stage.b.at(column + column_in_warp(across, element), k)), sum);
+      for (int k = 0; k < 4; ++k) {
+#pragma unroll
+        for (int i = 0; i < kDown * 4 * kAcross; ++i) {
+          const int down = i / (4 * kAcross), at = i % (4 * kAcross);
+          const float a = to_float(stage.a.at(row + 16 * down + at % 4 / 2 * 8, first + k));
+          const float b = to_float(stage.b.at(column + at / 4 * 8 + at % 2, first + k));
+          sums[down][at] = fmaf(a, b, sums[down][at]);
+        }
       }
     }
   } else {
     for (int k = 0; k < depth; k += 16) {
-      u32 a[2][4], b[2][4];
+      u32 a[kDown][4], b[kAcross / 2][4];
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        stage.a.load_fragment(a[i], row + 16 * i, k);
-        stage.b.load_fragment(b[i], column + 16 * i, k);
-      }
+      for (int i = 0; i < kDown; ++i) stage.a.load_fragment(a[i], row + 16 * i, k);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const int down = i / 4, across = i % 4;
-        mma<V>(sums[down][across], a[down], b[across / 2][across % 2], b[across / 2][across % 2 + 2]);
+      for (int i = 0; i < kAcross / 2; ++i) stage.b.load_fragment(b[i], column + 16 * i, k);
+#pragma unroll
+      for (int i = 0; i < kDown * kAcross; ++i) {
+        const int down = i / kAcross, across = i % kAcross;
+        auto& c = reinterpret_cast<float (&)[4]>(sums[down][4 * across]);
+        mma<V>(c, a[down], b[across / 2][across % 2], b[across / 2][across % 2 + 2]);
       }
     }
   }
@@ -59,45 +62,30 @@ DEVICE void accumulate(Sums& sums, const Stage& stage, int row, int column, int 
 NIBBLE_KERNEL(kThreads, 2) {
   release_next();
   await_previous();
-  const i64 m = p.a.size, n = p.b.size;
-  const u32 tiles_down = ceil_div<i64>(m, kTile), tiles_across = ceil_div<i64>(n, kTile);
-  const i64 first_row = i64(blockIdx.x % tiles_down) * kTile;
-  const i64 first_column = i64(blockIdx.x / tiles_down % tiles_across) * kTile;
-  const i64 batch = blockIdx.x / tiles_down / tiles_across;
-  const int row = threadIdx.x / kWarp / 2 * 32, column = threadIdx.x / kWarp % 2 * 32;
-  const bool has_outputs = first_row + row < m && first_column + column < n;
+  const Corner corner = p.out.corner<ROWS, COLUMNS>(blockIdx.x);
+  const int warp = threadIdx.x / kWarp, depth = p.operands.k;
+  const int row = warp / kWarpsAcross * kWarpRows, column = warp % kWarpsAcross * kWarpColumns;
+  const bool has_outputs = corner.row + row < p.out.rows && corner.column + column < p.out.columns;
 
-  i64 offsets[2];
-  p.batches.locate(batch, offsets);
-  Operand a = p.a, b = p.b;
-  a.data += offsets[0];
-  b.data += offsets[1];
+  Operand a, b;
+  p.operands.select(corner.batch, a, b);
   Stage* stages = reinterpret_cast<Stage*>(shared_memory());
-  const auto fetch = [&](i64 k) {
-    if (k < p.k) {
-      stages[k / kTile % kStages].a.fetch(a, first_row, k, p.k);
-      stages[k / kTile % kStages].b.fetch(b, first_column, k, p.k);
+  Sums sums = {};
+#pragma unroll 1
+  for (int ahead = 0, k = -(kStages - 1) * kDepth; k < depth; ahead += kDepth, k += kDepth) {
+    if (k >= 0) {
+      await_copies<kStages - 2>();
+      sync_block();
+    }
+    if (ahead < depth) {
+      stages[ahead / kDepth % kStages].a.fetch(a, corner.row, ahead, depth);
+      stages[ahead / kDepth % kStages].b.fetch(b, corner.column, ahead, depth);
     }
     commit_copies();
-  };
-
-  Sums sums = {};
-  fetch(0);
-  for (i64 k = 0; k < p.k; k += kTile) {
-    await_copies<0>();
-    sync_block();
-    fetch(k + kTile);
-    if (has_outputs) accumulate<T>(sums, stages[k / kTile % kStages], row, column, int(smaller<i64>(kTile, p.k - k)));
+    if (k >= 0 && has_outputs)
+      accumulate<T>(sums, stages[k / kDepth % kStages], row, column, smaller(kDepth, depth - k));
   }
-
 #pragma unroll
-  for (int i = 0; i < 32; ++i) {
-    const int down = i / 16, across = i / 4 % 4, element = i % 4;
-    const i64 y = first_row + row + row_in_warp(down, element);
-    const i64 x = first_column + column + column_in_warp(across, element);
-    if (y >= m || x >= n) continue;
-    float value = p.alpha * sums[down][across][element];
-    if (p.c) value = fmaf(p.beta, to_float(p.c[y * p.c_row_stride + x * p.c_column_stride]), value);
-    p.out[(batch * m + y) * n + x] = from_float<T>(value);
-  }
+  for (int down = 0; down < kDown; ++down)
+    p.out.store_sums({corner.batch, corner.row + row + 16 * down, corner.column + column}, sums[down]);
 }

@@ -7,9 +7,8 @@
 using T = ELEMENT;
 
 constexpr int kThreads = 128;
-constexpr int kTile = 64;
 constexpr int kVector = 16 / sizeof(T);
-constexpr int kStages = 2;
+constexpr int kDepth = 8 * kVector;  // how much of K a stage holds
 
 // A matrix of `size` rows of A or columns of B, by K.
 struct Operand {
@@ -17,10 +16,10 @@ struct Operand {
   i64 size, stride, k_stride;
 };
 
-// kSize rows of A or columns of B, by kTile steps of K.
-template <bool kKInner, int kSize = kTile>
-struct Tile {
-  static constexpr int kLines = kKInner ? kSize : kTile, kLineVectors = (kKInner ? kTile : kSize) / kVector;
+// kSize rows of A or columns of B, by kDepth steps of K.
+template <bool kKInner, int kSize>
+struct alignas(16) Tile {
+  static constexpr int kLines = kKInner ? kSize : kDepth, kLineVectors = (kKInner ? kDepth : kSize) / kVector;
 
   T elements[kLines][(kLineVectors + 1) * kVector];  // the padding spreads a column over all banks
 

@@ -1,32 +1,11 @@
-// The result of the tree product: how it is cut into tiles, and how it is stored.
-//
-// Parameter: FACTORS. If set, the result is alpha * root + beta * C, worked out in fp32 and rounded once more.
+// How the tree product's roots are stored. With FACTORS, they are rounded once more.
 #pragma once
 
 #include "common/chunk.cuh"
+#include "dense/result.cuh"
 #include "tree/leaf.cuh"
 
-struct Corner {
-  int batch, row, column;
-};
-
-struct Output {
-  bf16* data;     // [batches, rows, columns]
-  const bf16* c;  // or null
-  i64 c_row_stride, c_column_stride;
-  int rows, columns, tiles;
-  float alpha, beta;
-
-  // Tiles go down a band of rows before they go across, so that those in flight share both operands in L2.
-  template <int kRows, int kColumns>
-  DEVICE Corner corner(u32 tile) const {
-    constexpr u32 kBand = 8;
-    const u32 down = ceil_div<u32>(rows, kRows), across = ceil_div<u32>(columns, kColumns);
-    const u32 in_batch = tile % (down * across), top = in_batch / (kBand * across) * kBand;
-    const u32 in_band = in_batch - top * across, height = smaller(kBand, down - top);
-    return {int(tile / (down * across)), int(top + in_band % height) * kRows, int(in_band / height) * kColumns};
-  }
-
+struct Output : Result<bf16> {
   // Stores the roots of eight neighbouring columns, as far as they exist.
   DEVICE void store(Corner at, Vector roots) const {
     const int count = smaller(kChunk, columns - at.column);
@@ -38,12 +17,9 @@ struct Output {
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
       chunk.at[i] = {u16(roots.word[i / 2] >> i % 2 * 16)};
-      if (!FACTORS || i >= count) continue;
-      float value = alpha * to_float(chunk.at[i]);
-      if (c) value = fmaf(beta, to_float(c[at.row * c_row_stride + (at.column + i) * c_column_stride]), value);
-      chunk.at[i] = from_float<bf16>(value);
+      if (FACTORS && i < count) chunk.at[i] = finish(to_float(chunk.at[i]), at.row, at.column + i);
     }
-    bf16* first = data + (i64(at.batch) * rows + at.row) * columns + at.column;
+    bf16* first = address(at);
     if (!FACTORS && Chunk<bf16>::fits(first, 1, count)) {
       *reinterpret_cast<Vector*>(first) = roots;
     } else {

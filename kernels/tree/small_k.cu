@@ -2,8 +2,8 @@
 //
 // Each output adds its products in ascending order in fp32, without tensor cores, and is rounded once. A block stages
 // all of K for a tile of 128 x 64, and a thread computes 8 x 8.
+#include "dense/strided.cuh"
 #include "tree/output.cuh"
-#include "tree/strided.cuh"
 
 constexpr int kRows = 128, kColumns = 64;
 static_assert(kRows * kColumns == kThreads * kChunk * kChunk, "a thread takes one square of chunks");

@@ -25,8 +25,6 @@ mod store;
 mod strided;
 mod target;
 mod tensor;
-mod tree;
-mod tuned;
 mod types;
 mod views;
 

@@ -4,7 +4,7 @@ use anyhow::{Result, bail, ensure};
 use nibble_graph::schema::{Branches, MatMulNBits, SkipNorm};
 use nibble_graph::{Attributes, Graph, INTERNAL_DOMAIN, MICROSOFT_DOMAIN, NIBBLE_DOMAIN, Node, packed, rewrite};
 
-use crate::{GemmMode, Op, Target, attention, generators, hybrid, linear, norm, tree};
+use crate::{GemmMode, Op, Target, attention, generators, hybrid, linear, norm};
 use crate::{dequantize, elementwise, gather, layer_norm, matmul, matmul_nbits, reduce, rotary, slicing, views};
 
 /// Validates a node of a prepared graph. The error is the reason for declining it.
@@ -77,7 +77,7 @@ pub fn check(graph: &Graph<'_>, node: &Node<'_>) -> Result<()> {
 pub fn prepare(graph: &mut Graph<'_>, target: &Target) -> Result<()> {
     rewrite::lower(graph, target.gemm == GemmMode::Invariant)?;
     if target.gemm == GemmMode::Tree {
-        tree::check_types(graph)?;
+        matmul::check_tree_types(graph)?;
     }
     attention::lower(graph)?;
     if target.fusion {

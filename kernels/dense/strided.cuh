@@ -1,4 +1,4 @@
-// The parameters of the tree kernels that take operands of any stride and alignment.
+// The parameters of the kernels that take operands of any stride and alignment.
 #pragma once
 
 #include "common/axes.cuh"

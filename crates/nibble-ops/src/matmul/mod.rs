@@ -1,16 +1,22 @@
 //! MatMul and Gemm in the forms that no `Linear` takes: fp32, batches, factors, or a B given at each step.
 
+mod invariant;
+mod panels;
+mod product;
+mod tree;
+mod tuned;
+
 use anyhow::{Result, ensure};
-use nibble_device::KernelSpec;
 use nibble_graph::schema::Gemm;
 use nibble_graph::{Graph, Node};
 
-use crate::strided::{Axes, blocks, broadcast_shape};
-use crate::{Call, GemmMode, Op, Planner, Tensor, c_type, tree, tuned};
+use self::product::Product;
+pub(crate) use self::tree::check_types as check_tree_types;
+use crate::strided::broadcast_shape;
+use crate::{GemmMode, Op, Planner, Tensor};
 
-const THREADS: usize = 128;
-const TILE: usize = 64;
-const STAGES: usize = 2;
+/// Kernels count rows, columns and K in 32 bits, and run past the end by a few tiles.
+const MOST_SIZE: usize = 1 << 30;
 
 pub(crate) fn parse(graph: &Graph<'_>, node: &Node<'_>) -> Result<Box<dyn Op>> {
     Ok(Box::new(Gemm::read(graph, node)?))
@@ -48,14 +54,10 @@ impl Operand {
         Ok(self.0.broadcast_strides(&[batch, &self.sizes()].concat())?[..batch.len()].to_vec())
     }
 
-    fn for_tree(&self, batch: &[usize]) -> Result<tree::Operand> {
+    fn strided(&self, batch: &[usize]) -> Result<product::Operand> {
         let ([size, _], [stride, k_stride]) = (self.sizes(), self.strides());
         let (place, batch_strides) = (self.0.address()?, self.batch_strides(batch)?);
-        Ok(tree::Operand { place, size, stride, k_stride, batch_strides })
-    }
-
-    fn append_to(&self, call: Call) -> Result<Call> {
-        Ok(self.strides().into_iter().fold(call.reads(self.0.address()?).long(self.sizes()[0]), Call::long))
+        Ok(product::Operand { place, size, stride, k_stride, batch_strides })
     }
 }
 
@@ -72,34 +74,27 @@ impl Op for Gemm {
         let batch = broadcast_shape(&[a.batch(), b.batch()])?;
         let sides = [m, n].into_iter().zip(ranks).filter_map(|(size, rank)| (rank > 1).then_some(size));
         let shape: Vec<_> = batch.iter().copied().chain(sides).collect();
-        let grid = blocks(
-            [m, n].iter().map(|size| size.div_ceil(TILE)).chain(batch.clone()).fold(1, usize::saturating_mul),
-            1,
-        )?;
+        ensure!(nibble_graph::schema::element_count(&shape).is_some(), "shape {shape:?} is too large");
         let output = planner.output(0, self.dtype, &shape);
         // With a beta of 0, C is not read, as in BLAS.
         let c = planner.optional(2).map(|c| c.broadcast(&[m, n])).transpose()?.filter(|_| self.beta != 0.0);
-        if self.tree || planner.target.gemm == GemmMode::Tree {
-            let (a, b, y) = (a.for_tree(&batch)?, b.for_tree(&batch)?, output.address()?);
-            return tree::Product { a, b, k, batch, c, y, alpha: self.alpha, beta: self.beta }.plan(planner);
-        }
-        if planner.target.gemm == GemmMode::Tuned && k * output.count() > 0 {
+        let tree = self.tree || planner.target.gemm == GemmMode::Tree;
+        if !tree && planner.target.gemm == GemmMode::Tuned && k * output.count() > 0 {
             let (a, b, c, y, alpha, beta) = (&a.0, &b.0, c.as_ref(), &output, self.alpha, self.beta);
             return tuned::Product { batch: &batch, a, b, c, y, alpha, beta }.plan(planner);
         }
+        if output.count() == 0 {
+            return Ok(());
+        }
 
-        let kernel = KernelSpec::new("dense/matmul.cu", "matmul")
-            .with("ELEMENT", c_type(self.dtype))
-            .with("A_K_INNER", a.strides()[1] == 1)
-            .with("B_K_INNER", b.strides()[1] == 1);
-        let call = Call::new(kernel, [grid, 1, 1], THREADS)
-            .shared(STAGES * 2 * TILE * (self.dtype.bytes(TILE) + 16))
-            .traffic(left.bytes() + right.bytes() + output.bytes())
-            .writes(output.address()?);
-        let call = b.append_to(a.append_to(call)?)?.long(k).reads(c.as_ref().and_then(|c| c.place));
-        let call = c.map_or(vec![0; 2], |c| c.strides).into_iter().fold(call, Call::long);
-        let batches = Axes::merged(&batch, &[a.batch_strides(&batch)?, b.batch_strides(&batch)?])?;
-        planner.launch(batches.append_to(call).float(self.alpha).float(self.beta));
+        let (a, b, y) = (a.strided(&batch)?, b.strided(&batch)?, output.address()?);
+        let mut product = Product { a, b, k, batch, c, y, alpha: self.alpha, beta: self.beta };
+        product.fold_batch();
+        let sizes = [product.a.size, n, k];
+        ensure!(sizes.iter().all(|&size| size <= MOST_SIZE), "M, N and K are {sizes:?}, and the limit is 2^30");
+        let call =
+            if tree { tree::call(planner, &product)? } else { invariant::call(planner.target, &product, self.dtype)? };
+        planner.launch(call.traffic(left.bytes() + right.bytes() + output.bytes()));
         Ok(())
     }
 }
