@@ -29,13 +29,20 @@ class Judge:
     """The kernels that the search began with. Gates compare with these, so errors cannot add up over trials."""
     _noise: dict[tuple[str, str], float] = field(default_factory=dict)
 
-    def calibrate(self, broken: Tree) -> Record:
-        """Proves that the gate can pass and fail and that the cases use the file, and measures the noise."""
-        file = self.track.file
+    def measure_noise(self) -> Record:
+        """Times the baseline against itself."""
         try:
             report = self._ab(self.baseline, self.baseline)
         except TrialError as error:
             raise TuningError(f"the cases do not run on the unchanged kernels: {error}") from None
+        stats, timings = report["a"]["stats"], _timings(report)
+        for case, timing in timings.items():
+            self._noise |= {(case, name): max(timing[name]["high"], 1 / timing[name]["low"]) - 1 for name in PHASES}
+        return {"device": stats["device"], "edited_kernels": stats["options"]["edited_kernels"], "timings": timings}
+
+    def check_track(self, broken: Tree) -> None:
+        """Proves that the gate can pass and fail, and that the cases use the file, which in `broken` cannot compile."""
+        file = self.track.file
         if problem := self.gate(self.baseline):
             raise TuningError(f"the unchanged kernels fail the gate: {problem}")
         if not self.gate(broken):
@@ -43,13 +50,7 @@ class Judge:
         try:
             self._ab(broken, broken)
         except TrialError:
-            stats, timings = report["a"]["stats"], _timings(report)
-            self._noise = {
-                (case, phase): max(timing[phase]["high"], 1 / timing[phase]["low"]) - 1
-                for case, timing in timings.items()
-                for phase in PHASES
-            }
-            return {"device": stats["device"], "edited_kernels": stats["options"]["edited_kernels"], "timings": timings}
+            return
         raise TuningError(f"the cases run when {file} does not compile, so they do not time that file on this device")
 
     def needed(self, case: str, phase: str) -> float:

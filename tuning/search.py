@@ -69,8 +69,10 @@ class Search:
                 raise TuningError(f"the proposer gave nothing to measure {idle} times running: {trial['reason']}")
 
     def _calibrate(self) -> None:
-        broken = self._tree("candidate", '#error "a test of the track itself"\n' + self.baseline.text())
-        record = self.judge.calibrate(broken)
+        record = self.judge.measure_noise()
+        if all(start.get("device") != record["device"] for start in self.history.of_kind("start")):
+            broken = '#error "a test of the track itself"\n' + self.baseline.text()
+            self.judge.check_track(self._tree("candidate", broken))
         if edited := record["edited_kernels"]:
             print(
                 f"the library was built from other kernels ({', '.join(edited)}); rebuild it if their "
