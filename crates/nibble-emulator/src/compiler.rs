@@ -14,11 +14,10 @@ use nibble_device::table::Signature;
 use crate::abi::Entry;
 use crate::stacks::MAX_THREADS;
 
-/// GCC ignores `#pragma unroll`. Unrolling just the shortest loops gains speed and costs little compile time.
-const FLAGS: &str = "-std=c++17 -O2 -ffp-contract=off -fno-strict-aliasing -fno-math-errno -mavx2 -mfma -mf16c \
+/// Most variants run for less time than they take to compile. `-O2` doubles that, and makes a model a tenth faster.
+const FLAGS: &str = "-std=c++17 -O1 -ffp-contract=off -fno-strict-aliasing -fno-math-errno -mavx2 -mfma -mf16c \
     -fsanitize=alignment -fsanitize-undefined-trap-on-error -fno-exceptions -fno-rtti -fno-stack-protector \
     -fno-asynchronous-unwind-tables -fcf-protection=none -fvisibility=hidden -fPIC -shared -nostdlib -nostdinc -pipe \
-    -fpeel-loops --param=max-completely-peel-times=4 --param=max-completely-peeled-insns=400 -fno-tree-vectorize \
     -Werror=return-type -I.";
 
 pub struct HostKernel {
