@@ -11,7 +11,7 @@ DEMO_MODEL := models/smollm2-135m-int4
 RAY_VENV := target/ray-venv
 KERNEL_CACHE := target/kernel-cache
 OTHER_ORT := target/other-ort
-COMPILE_KERNELS := cargo run --release --locked --example compile_kernels --
+COMPILE_KERNELS := $(or $(CARGO_TARGET_DIR),target)/release/examples/compile_kernels
 
 override PROMPT := $(value PROMPT)
 export PROMPT
@@ -24,7 +24,9 @@ ifdef NO_GPU
 export NIBBLE_DEVICE ?= emulator
 endif
 
-.PHONY: demo wheel test test-wheel test-ray lint compile-kernels
+.NOTPARALLEL:
+.PHONY: setup build demo wheel test test-rust test-python test-wheel test-ray
+.PHONY: lint compile-kernels compile-hopper compile-tested
 
 demo: $(DEMO_MODEL)/genai_config.json | $(VENV)/.ready
 	cargo build --release --locked
@@ -37,9 +39,17 @@ wheel: | $(VENV)/.ready
 	rm -rf dist
 	$(VENV)/bin/pip wheel --quiet --disable-pip-version-check --no-deps --wheel-dir dist .
 
-test: $(DEMO_MODEL)/genai_config.json | $(VENV)/.dev-ready
+setup: $(DEMO_MODEL)/genai_config.json | $(VENV)/.dev-ready
+
+build:
 	cargo build --release --locked --all-targets
+
+test: test-rust test-python
+
+test-rust: build | $(VENV)/.dev-ready
 	cargo test --release --locked
+
+test-python: setup build
 ifneq ($(ORT),)
 	rm -rf $(OTHER_ORT)
 	$(VENV)/bin/pip install --quiet --disable-pip-version-check --no-deps --target $(OTHER_ORT) '$(ORT)'
@@ -59,9 +69,14 @@ test-ray: wheel $(DEMO_MODEL)/genai_config.json
 lint: | $(VENV)/.dev-ready
 	ci/lint.sh
 
-# Compiles the most different of the variants that `make test` used, and those that only Hopper runs.
-compile-kernels: | $(VENV)/.dev-ready
+compile-kernels: compile-tested compile-hopper
+
+# The most different of the variants that `make test` used.
+compile-tested: build | $(VENV)/.dev-ready
 	$(COMPILE_KERNELS) --limit-per-source $(VARIANTS_PER_SOURCE) $(KERNEL_CACHE)
+
+# The variants that only Hopper runs.
+compile-hopper: build | $(VENV)/.dev-ready
 	rm -rf target/hopper
 	$(COMPILE_KERNELS) --out target/hopper ci/hopper_kernels.json
 	$(VENV)/bin/python ci/check_wgmma.py $(VENV)/lib/python*/site-packages/nvidia/cu13/bin/nvdisasm target/hopper
@@ -74,6 +89,6 @@ $(VENV)/.ready: ci/setup.sh ci/requirements.txt
 	touch $@
 
 $(VENV)/.dev-ready: ci/requirements-dev.txt ci/setup_genai.sh $(VENV)/.ready
-	$(VENV)/bin/pip install --quiet --disable-pip-version-check -r $<
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check --no-compile -r $<
 	ci/setup_genai.sh
 	touch $@

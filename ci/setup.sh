@@ -19,4 +19,4 @@ nvrtc=nvidia-cuda-nvrtc==13.0.88
 if [[ $(nvidia-smi 2>/dev/null) == *"CUDA Version: 12."* ]]; then
   nvrtc=nvidia-cuda-nvrtc-cu12==12.9.86
 fi
-.venv/bin/pip install --quiet --disable-pip-version-check -r ci/requirements.txt "$nvrtc"
+.venv/bin/pip install --quiet --disable-pip-version-check --no-compile -r ci/requirements.txt "$nvrtc"
