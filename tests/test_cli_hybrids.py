@@ -77,6 +77,20 @@ def test_prompts_of_different_lengths_keep_their_own_state(cli, hybrid, tmp_path
 
 
 @pytest.mark.parametrize(
+    ("hybrid", "steps"),
+    [("seeded", 4), slow("qwen3-int4-fp16-qembed-prune-gateup", 4), slow("mistral-int4-fp16", 10)],
+    indirect=["hybrid"],
+)
+def test_a_long_prompt_beside_a_short_one_is_prefilled_unless_the_cache_evicts(cli, hybrid, steps, tmp_path):
+    folder, path, stats = with_tokenizer(hybrid, tmp_path / "talker"), tmp_path / "prompts", tmp_path / "stats"
+    path.write_text("t5\n" + "t6 t7 t8 " * 3)
+    common = ("generate", folder, "--prompts", path, "--raw", "--logprobs", "-n", 2, "-o", "batch_invariant=1")
+    together = cli.run(*common, "--prefill-chunk", 4, "-o", f"stats_file={stats}", "-o", "graphs=0").stdout
+    assert json.loads(stats.read_text())["eager_steps"] == steps
+    assert cli.run(*common, "--prefill-chunk", 4, "--batch", 1).stdout == together
+
+
+@pytest.mark.parametrize(
     ("hybrid", "style"),
     [("seeded", "fixed"), *(slow(name, style) for name in (GDN, BF16) for style in STYLES)],
     indirect=["hybrid"],

@@ -28,6 +28,9 @@ pub enum Style {
 /// The tokens of one sequence that a prefill step takes, unless told otherwise.
 pub const PREFILL_CHUNK: usize = 1024;
 
+/// What the plugin asks of the address of a bound tensor.
+const BOUND_ALIGNMENT: usize = 16;
+
 pub struct Decoder<'s> {
     session: &'s Session<'s>,
     signature: &'s Signature,
@@ -60,13 +63,18 @@ impl<'s> Decoder<'s> {
     /// For `batch` sequences of up to `capacity` tokens each.
     pub fn new(session: &'s Session<'s>, style: Style, batch: usize, capacity: usize) -> Result<Self> {
         session.model.check_length(capacity)?;
+        let mut decoder = Self::without_state(session, style, batch, capacity)?;
+        decoder.allocate_state()?;
+        Ok(decoder)
+    }
+
+    fn without_state(session: &'s Session<'s>, style: Style, batch: usize, capacity: usize) -> Result<Self> {
         let signature = &session.model.signature;
         let (steps, state, lengths, taken) = (BTreeMap::new(), Vec::new(), vec![0; batch], Vec::new());
         let mut decoder =
             Self { session, signature, style, batch, capacity, lengths, taken, steps, state, mask: None, logits: None };
         let allocate_mask = |port: &Port| decoder.exchange().allocate(port.dtype, &[batch, capacity]);
         decoder.mask = signature.mask.as_ref().map(allocate_mask).transpose()?;
-        decoder.allocate_state()?;
         Ok(decoder)
     }
 
@@ -94,13 +102,18 @@ impl<'s> Decoder<'s> {
     }
 
     /// Feeds the first prompts, a row each, and returns the time spent in ONNX Runtime. Their lengths may differ if
-    /// the model [`Signature::takes_padding`].
+    /// the decoder [`Self::takes_uneven_prompts`].
     ///
     /// A single prompt goes in chunks, which bounds the memory for logits and intermediates. A batch goes whole,
     /// as ONNX Runtime's attention takes several tokens for several sequences only in the first step.
     pub fn prefill(&mut self, prompts: &[Vec<u32>], chunk: usize) -> Result<Duration> {
         match prompts {
             [prompt] => prompt.chunks(chunk).map(|ids| self.step(ids)).sum(),
+            [first, rest @ ..]
+                if !self.signature.takes_padding() && rest.iter().any(|one| one.len() != first.len()) =>
+            {
+                self.prefill_apart(prompts, chunk)
+            }
             _ => {
                 let taken: Vec<_> = prompts.iter().map(Vec::len).collect();
                 let width = taken.iter().copied().max().unwrap_or(0);
@@ -108,6 +121,32 @@ impl<'s> Decoder<'s> {
                 self.advance(&padded.collect::<Vec<_>>(), taken)
             }
         }
+    }
+
+    pub fn takes_uneven_prompts(&self) -> bool {
+        let is_aligned =
+            |tensor: &Tensor| tensor.dtype.bytes(tensor.shape[1..].iter().product()).is_multiple_of(BOUND_ALIGNMENT);
+        let has_rows = self.style == Style::Fixed && self.state.iter().all(is_aligned);
+        self.signature.takes_padding() || has_rows && self.signature.mask.is_some() && !self.signature.evicts()
+    }
+
+    /// Runs each prompt alone on its own row of the state, where padding cannot reach it. The last tokens go together,
+    /// so that their logits do.
+    fn prefill_apart(&mut self, prompts: &[Vec<u32>], chunk: usize) -> Result<Duration> {
+        let (mut time, mut last_tokens) = (Duration::ZERO, Vec::new());
+        for (row, prompt) in prompts.iter().enumerate() {
+            let (last, head) = prompt.split_last().context("a prompt is empty")?;
+            let own_row = |tensor: &Tensor| {
+                let shape = [&[1], &tensor.shape[1..]].concat();
+                tensor.view(row * shape.iter().product::<usize>(), &shape)
+            };
+            let mut alone = Self::without_state(self.session, self.style, 1, self.capacity)?;
+            alone.state = self.state.iter().map(own_row).collect::<Result<_>>()?;
+            time += alone.prefill(&[head.to_vec()], chunk)?;
+            self.lengths[row] = head.len();
+            last_tokens.push(*last);
+        }
+        Ok(time + self.step(&last_tokens)?)
     }
 
     /// Feeds `[batch, tokens]` ids. Returns the time spent in ONNX Runtime.

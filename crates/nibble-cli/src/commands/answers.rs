@@ -56,8 +56,8 @@ pub fn generate(
     // The last token is never fed back, so it needs no room.
     let capacity = batch.iter().map(|one| one.prompt_length + one.limit - 1).max().context("the batch is empty")?;
     let mut decoder = Decoder::new(session, Style::Fixed, batch.len(), capacity)?;
-    // Without padding, what a prompt has beyond the shortest goes one token at a time.
-    let shortest = batch.iter().map(|one| one.prompt_length).min().filter(|_| !model.signature.takes_padding());
+    // Where prompts must be even, what a prompt has beyond the shortest goes one token at a time.
+    let shortest = batch.iter().map(|one| one.prompt_length).min().filter(|_| !decoder.takes_uneven_prompts());
     let prompts: Vec<_> = batch.iter().map(|one| one.ids[..shortest.unwrap_or(one.prompt_length)].to_vec()).collect();
     times.prefill += decoder.prefill(&prompts, chunk)?;
 

@@ -101,6 +101,10 @@ impl Signature {
         !self.pruned && self.can_rewind()
     }
 
+    pub fn evicts(&self) -> bool {
+        self.states.iter().any(|state| matches!(state.kind, StateKind::Cache { evicting: true, .. }))
+    }
+
     /// Whether every token keeps rows of its own, which a shorter mask hides again.
     pub fn can_rewind(&self) -> bool {
         let keeps_rows = |state: &State| matches!(state.kind, StateKind::Cache { evicting: false, .. });
