@@ -4,6 +4,7 @@ python ci/check_ray.py MODEL_FOLDER, in an environment with Ray and the wheel; `
 """
 
 import http.client
+import ipaddress
 import json
 import os
 import signal
@@ -15,6 +16,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 EXAMPLE = Path(__file__).parent.parent / "examples/ray_serve.py"
 PHRASES = {"Once upon a": " time", "The United States of": " America", "Monday, Tuesday,": " Wednesday"}
@@ -51,6 +54,16 @@ def await_true(condition: Callable[[], bool], server: subprocess.Popen[bytes]) -
         time.sleep(1)
 
 
+def check_loopback_only(server: int) -> None:
+    family = [psutil.Process(server), *psutil.Process(server).children(recursive=True)]
+    pids = {process.pid for process in family}
+    sockets = [found for found in psutil.net_connections() if found.pid in pids]
+    hosts = {end.ip.removeprefix("::ffff:") for found in sockets for end in (found.laddr, found.raddr) if end}
+    assert hosts
+    assert all(ipaddress.ip_address(host).is_loopback for host in hosts), hosts
+    print(f"all {len(sockets)} sockets of the cluster are on the loopback interface", flush=True)
+
+
 def check(port: int, server: subprocess.Popen[bytes]) -> None:
     await_true(lambda: post(port, {})[0] == 400, server)
     replicas: set[int] = set()
@@ -63,6 +76,7 @@ def check(port: int, server: subprocess.Popen[bytes]) -> None:
     await_true(two_answer, server)
     victim, survivor = replicas
     print(f"replicas {victim} and {survivor} shared {len(PHRASES)} concurrent requests", flush=True)
+    check_loopback_only(server.pid)
     os.kill(victim, signal.SIGKILL)
     assert survivor in ask_all(port)
     print(f"{victim} was killed, and {survivor} went on with no failed request", flush=True)
@@ -72,6 +86,8 @@ def check(port: int, server: subprocess.Popen[bytes]) -> None:
 
 
 def main() -> None:
+    # A background job ignores this signal, and the server would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     gpus = 0 if os.environ.get("NIBBLE_DEVICE") == "emulator" else 0.5
