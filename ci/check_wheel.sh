@@ -25,10 +25,10 @@ fi
 export PATH=/usr/bin:/bin
 
 expect() {
-  local found
-  found=$("${@:2}")
+  local found status=0
+  found=$("${@:2}") || status=$?
   echo "$found"
-  [[ $found == *"$1"* ]] || { echo "error: expected '$1' from: ${*:2}" >&2 && exit 1; }
+  [[ $status == 0 && $found == *"$1"* ]] || { echo "error: expected '$1' from: ${*:2}" >&2 && exit 1; }
 }
 expect "$home/env/lib/" env/bin/nibble doctor
 # The emulator needs no NVRTC, so this asks for it as a GPU would.
