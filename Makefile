@@ -4,7 +4,7 @@ PROMPT ?= What is the capital of France?
 PYTEST_ARGS ?=
 # Another ONNX Runtime for the tests than the oldest that is supported, as pip names it: onnxruntime is the newest.
 ORT ?=
-VARIANTS_PER_SOURCE ?= 3
+VARIANTS_PER_SOURCE ?= 2
 
 VENV := .venv
 DEMO_MODEL := models/smollm2-135m-int4

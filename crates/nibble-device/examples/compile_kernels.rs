@@ -106,10 +106,10 @@ fn jobs(input: &Input, targets: &[u32]) -> Result<Vec<Job>> {
     Ok(jobs)
 }
 
-/// Picks, again and again, the job with the most settings that no picked job has.
-fn most_different(mut jobs: Vec<Job>, limit: usize) -> Vec<Job> {
+/// Picks, again and again, the job with the most settings that are not yet `seen`.
+fn most_different(mut jobs: Vec<Job>, limit: usize, seen: &mut BTreeSet<String>) -> Vec<Job> {
     let settings = |(variant, _): &Job| variant.macro_flags();
-    let (mut picked, mut seen) = (Vec::new(), BTreeSet::new());
+    let mut picked = Vec::new();
     while picked.len() < limit
         && let Some(best) =
             (0..jobs.len()).max_by_key(|&i| settings(&jobs[i]).iter().filter(|s| !seen.contains(*s)).count())
@@ -153,11 +153,13 @@ fn main() -> Result<()> {
             groups.entry((job.0.source.clone(), job.1)).or_default().insert(job);
         }
     }
-    let limited = |group: BTreeSet<Job>| match arguments.limit {
-        Some(limit) => most_different(Vec::from_iter(group), limit),
+    // Sources branch only at sm_90, so the targets on one side of it share the work of covering the settings.
+    let mut seen = BTreeMap::<_, BTreeSet<String>>::new();
+    let limited = |((source, sm), group): ((String, u32), BTreeSet<Job>)| match arguments.limit {
+        Some(limit) => most_different(Vec::from_iter(group), limit, seen.entry((source, sm >= 90)).or_default()),
         None => Vec::from_iter(group),
     };
-    let jobs: Vec<Job> = groups.into_values().flat_map(limited).collect();
+    let jobs: Vec<Job> = groups.into_iter().flat_map(limited).collect();
     ensure!(!jobs.is_empty(), "the inputs hold no variant for these targets");
     let nvrtc = Nvrtc::find(None)?;
     let results = parallel_map(&jobs, |job| compile(nvrtc, job, arguments.out.as_deref()));
