@@ -47,7 +47,7 @@ def check_against_generate(cli, folder, tmp_path, answers, template):
 @pytest.mark.parametrize(
     ("kind", "template", "reused"),
     [
-        ("dense", KEEPS, [0, 9, 16]),
+        pytest.param("dense", KEEPS, [0, 9, 16], marks=pytest.mark.slow),
         ("dense", REWRITES, [0, 9, 7]),
         ("hybrid", REWRITES, [0, 9, 0]),
         pytest.param("evicting", REWRITES, [0, 9, 0], marks=pytest.mark.slow),

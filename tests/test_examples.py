@@ -1,6 +1,7 @@
 """The short examples give the text that `nibble generate` gives."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,8 @@ def command(request, plugin):
     if request.param == "python":
         return [sys.executable, ROOT / "examples/generate.py"]
     program = plugin.parent / "examples/generate"
+    if not program.exists() and not shutil.which("cargo"):
+        pytest.skip("needs Rust")
     assert program.exists(), "`cargo build --release --examples` builds it"
     return [program, next(ORT_PACKAGE.glob("capi/libonnxruntime.so*")), plugin]
 

@@ -56,6 +56,7 @@ def test_a_repository_answers_as_its_folder_does_and_is_downloaded_once(cli, hub
     assert sorted(hub.downloads()) == sorted(contents(folder))
 
 
+@pytest.mark.slow
 def test_the_cache_is_the_standard_one(cli, hub, tmp_path):
     client = pytest.importorskip("huggingface_hub")
     found, cache = fetch(cli), tmp_path / "home/hub"

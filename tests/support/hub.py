@@ -42,7 +42,7 @@ class Hub:
 
     @property
     def commit(self) -> str:
-        return git_hash(repr(sorted(self.files.items())).encode())
+        return git_hash(str(hash(frozenset(self.files.items()))).encode())
 
     def entry(self, path: str) -> dict[str, Any]:
         contents = self.files[path]
