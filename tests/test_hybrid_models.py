@@ -93,8 +93,8 @@ def test_fusion_changes_no_bits(nibble, export, name):
     fused, apart = run(1), run(0)
     assert_same_bits(fused[0], apart[0])
     assert_same_states(fused[1], apart[1])
-    assert fused[2] - apart[2] == {"linear_attention_fused", "output_gate"}
-    assert apart[2] - fused[2] >= {"linear_attention", "linear_attention_gate", "lp_norm"}
+    assert fused[2] - apart[2] == {"linear_attention_fused", "output_gate", "delta_step", "check_positions"}
+    assert apart[2] - fused[2] >= {"linear_attention", "linear_attention_gate", "lp_norm", "rotary", "commit_state"}
 
 
 @pytest.mark.parametrize("name", [FP16, GDN, pytest.param(BF16, marks=pytest.mark.gpu)])

@@ -1,7 +1,7 @@
 // Split-KV attention for a few tokens, on tensor cores, in the order of softmax.cuh.
 //
 // Parameters: those of softmax.cuh, head.cuh and decode_work.cuh; STAGES. With FUSED the kernel does
-// prepare.cu's work itself. Otherwise `in.q` holds prepared queries and the cache is complete.
+// prepare.cu's work itself, and applies any gates. Otherwise `in.q` holds prepared queries and the cache is complete.
 //
 // Keys and channels fill the 16-wide side of the mma and columns the 8-wide side. For the scores each warp takes 16
 // keys of a tile, and for the weighted values 16 channels, so no sum is spread over warps. The last block to finish a
@@ -34,11 +34,22 @@ struct Row {
 struct Shared {
   Stages stages;
   Row queries[kColumns], newest[2], zeros;  // `newest`: with FUSED, this step's key and value
+#ifdef GATED
+  T gates[kColumns * kHead];  // after their sigmoid
+#endif
   T weights[kColumns][kKeys + 8];
   Float2 best[kColumns / 2][kKeySteps];
   u32 is_last, padding[3];
 };
 static_assert(sizeof(Shared) == SHARED_BYTES, "the host and the kernel disagree on shared memory");
+
+// Two outputs behind their gates, if there are any. `at` counts from the unit's first output.
+DEVICE u32 gated([[maybe_unused]] const Shared& shared, [[maybe_unused]] int at, u32 pair) {
+#ifdef GATED
+  pair = pack_pair<T>(low_of<T>(pair) * to_float(shared.gates[at]), high_of<T>(pair) * to_float(shared.gates[at | 1]));
+#endif
+  return pair;
+}
 
 // Where a matrix finds the row at place 8 i + `run` of a tile that holds `rows` rows of the cache.
 DEVICE const Vector* row_at(const Shared& shared, const Tile& tile, bool values, int rows, int i, int run) {
@@ -54,15 +65,28 @@ DEVICE void load_queries(const Params& p, const Cursor& at, Shared& shared, int 
   if constexpr (kFused) {
     const HeadTransform transform(p.constants, at.sequence, at.span.start, lane);
     await_previous();
-    HeadVector vectors[kGroups + 1];
+    HeadVector vectors[kGroups + 1] = {};
+    [[maybe_unused]] HeadVector gates[kGroups] = {};
 #pragma unroll
     for (int i = 0; i <= kGroups; ++i) {
       const int index = warp + i * kWarps;
-      const T* from = index < columns ? p.in.q + at.sequence * p.in.q_stride + Column(problem, at, index).head * kHead
+      const T* from = index < columns
+                          ? p.in.q + at.sequence * p.in.q_stride + Column(problem, at, index).head * kQuerySpacing
                       : index == columns ? p.in.k + at.sequence * p.in.k_stride + at.kv_head * kHead
                                          : p.in.v + at.sequence * p.in.v_stride + at.kv_head * kHead;
       if (index < columns + 2) vectors[i] = HeadVector::load(from, lane);
+      if (kQuerySpacing > kHead && i < kGroups && index < columns) gates[i] = HeadVector::load(from + kHead, lane);
     }
+#ifdef GATED
+#pragma unroll
+    for (int i = 0; i < kGroups; ++i) {
+      if (warp + i * kWarps >= columns) break;
+      Chunk open = Chunk::of<T>(gates[i].chunk);
+#pragma unroll
+      for (float& gate : open.at) gate = sigmoid(gate);
+      HeadVector{open.packed<T>()}.store(shared.gates + (warp + i * kWarps) * kHead, lane);
+    }
+#endif
 #pragma unroll
     for (int i = 0; i <= kGroups; ++i) {
       const int index = warp + i * kWarps;
@@ -175,7 +199,7 @@ struct State {
   }
 
   // Writes the output if this is the unit's only chunk, and a partial result otherwise.
-  DEVICE void write(const Params& p, const Cursor& at, int warp, int lane) const {
+  DEVICE void write(const Params& p, const Cursor& at, const Shared& shared, int warp, int lane) const {
 #pragma unroll
     for (int i = 0; i < 2 * kGroups; ++i) {
       const int group = i / 2, c = i % 2, index = column_at(i, lane);
@@ -192,14 +216,18 @@ struct State {
         if (at.chunks > 1) {
           partial->values[channel / 4].at[channel % 4] = sum;
         } else {
-          p.y[column.offset(p.problem, at) + channel] = from_float<T>(sum * normalizer);
+          p.y[column.offset(p.problem, at) + channel] =
+              T{u16(gated(shared, index * kHead + channel, from_float<T>(sum * normalizer).bits))};
         }
       }
     }
   }
 };
 
-NIBBLE_KERNEL(kThreads, kHead <= 128 ? 2 : 1) {
+// Two where the registers allow it, so that the kernel can run beside its neighbours.
+constexpr int kBlocks = kHead * kColumns <= 2048 ? 2 : 1;
+
+NIBBLE_KERNEL(kThreads, kBlocks) {
   release_next();
   preload(p);
   const u32 started = nanoseconds();
@@ -228,14 +256,17 @@ NIBBLE_KERNEL(kThreads, kHead <= 128 ? 2 : 1) {
       state.score(p.scoring, shared, stream.take(), tile * kKeys, rows, warp, lane);
       stream.request();
       state.weigh(shared, stream.take(), rows, warp, lane);
-      if (tile + 1 == at.tiles.end) state.write(p, at, warp, lane);
+      if (tile + 1 == at.tiles.end) state.write(p, at, shared, warp, lane);
       sync_block();
       stream.request();
     }
     if (at.chunks > 1) {
       p.merging.arrive(p.problem, p.schedule, p.scoring, at, shared.is_last, [&](i64 offset, float low, float high) {
-        *reinterpret_cast<u32*>(p.y + offset) = pack_pair<T>(low, high);
+        const int in_unit = offset - Column(p.problem, at, 0).offset(p.problem, at);
+        *reinterpret_cast<u32*>(p.y + offset) = gated(shared, in_unit, pack_pair<T>(low, high));
       });
+      // The next unit's gates take the place of these.
+      if (kQuerySpacing > kHead) sync_block();
     }
   }
 }

@@ -1,10 +1,18 @@
 // The norm and rotation of one head's vector by one warp. Each of the two rounds to T, as a separate node would.
 //
 // Parameters: QK_NORM; ROTARY, the number of rotated channels (a multiple of 16, or 0); INTERLEAVED.
+// With GATED, gated_head.cuh stands in.
 // A lane holds quads of channels: two words that make two whole rotation pairs.
 #pragma once
 
 #include "attention/problem.cuh"
+
+#ifdef GATED
+#include "attention/gated_head.cuh"
+// Each query head is followed by its gate.
+constexpr int kQuerySpacing = 2 * kHead;
+#else
+constexpr int kQuerySpacing = kHead;
 
 constexpr bool kQkNorm = QK_NORM, kInterleaved = INTERLEAVED;
 constexpr int kRotatedQuads = ROTARY / 4, kQuads = kHead / 4, kLaneQuads = (kQuads + kWarp - 1) / kWarp;
@@ -96,3 +104,4 @@ struct HeadTransform {
     quad[1] = pack_pair<T>(kInterleaved ? second.x : first.y, second.y);
   }
 };
+#endif

@@ -25,7 +25,7 @@ NIBBLE_KERNEL(kThreads, 1) {
 #pragma unroll
   for (int i = 0; i < kWarpHeads; ++i) {
     const int head = smaller(first + i, all_heads - 1), k = head - heads, v = k - problem.kv_heads;
-    vectors[i] = HeadVector::load(k < 0   ? p.in.q + row * p.in.q_stride + head * kHead
+    vectors[i] = HeadVector::load(k < 0   ? p.in.q + row * p.in.q_stride + head * kQuerySpacing
                                   : v < 0 ? p.in.k + row * p.in.k_stride + k * kHead
                                           : p.in.v + row * p.in.v_stride + v * kHead,
                                   lane);

@@ -38,5 +38,5 @@ struct HeadConstants {
   const T* q_gain;
   const T* k_gain;
   float epsilon;
-  int unused;
+  int positions_stride;  // of gated attention, which has three rows of positions
 };

@@ -7,6 +7,8 @@ constexpr float kLog2E = 1.4426950408889634f;
 
 DEVICE float sigmoid(float x) { return fast_reciprocal(1.f + fast_exp2(-kLog2E * x)); }
 
+DEVICE float softplus(float x) { return fmaxf(x, 0.f) + log1pf(expf(-fabsf(x))); }
+
 DEVICE float gelu(float x) { return 0.5f * x * (1.f + erff(0.70710678118654752f * x)); }
 
 // Uses (1 + tanh(y)) / 2 = sigmoid(2 y).

@@ -60,7 +60,7 @@ struct Formulas {
   FOR_FLOATS(Tanh, (float x), tanhf(x))
   FOR_FLOATS(Erf, (float x), erff(x))
   FOR_FLOATS(Sigmoid, (float x), sigmoid(x))
-  FOR_FLOATS(Softplus, (float x), fmaxf(x, 0.f) + log1pf(expf(-fabsf(x))))
+  FOR_FLOATS(Softplus, (float x), softplus(x))
   FOR_FLOATS(LeakyRelu, (float x), x < 0 ? alpha * x : x)
   FOR_FLOATS(QuickGelu, (float x), x * sigmoid(alpha * x))
   FOR_FLOATS(Gelu, (float x), gelu(x))

@@ -12,15 +12,24 @@ struct alignas(sizeof(V) * kCount) Pack {
 DEVICE float silu(float x) { return x * sigmoid(x); }
 
 // The logarithm of a head's decay. `rate` is negative.
-DEVICE float log_decay(float x, float bias, float rate) {
-  const float y = x + bias;
-  return rate * (fmaxf(y, 0.f) + log1pf(expf(-fabsf(y))));
-}
+DEVICE float log_decay(float x, float bias, float rate) { return rate * softplus(x + bias); }
 
 // An element of a vector, over that vector's norm. A vector of zeros stays one.
 DEVICE float over_norm(float x, float norm) {
   const float inverse = fast_reciprocal(norm);
   return norm == 0.f ? 0.f : x * inverse;
+}
+
+// How queries and keys get unit length: with GatedDeltaNet's epsilon; rounded as by LpNormalization and Mul; or as by
+// ReduceSumSquare, Sqrt and Div.
+enum class Unit { None, Epsilon, Rounded, Divided };
+
+// An element of a query or key whose squares add up to `squares`.
+template <Unit kHow, class V>
+DEVICE float unit_element(float x, float squares, float factor) {
+  if (kHow == Unit::Epsilon) return x * fast_rsqrt(squares + 1e-12f);
+  if (kHow == Unit::Divided) return rounded<V>(x / rounded<V>(sqrtf(rounded<V>(squares))));
+  return kHow == Unit::Rounded ? rounded<V>(rounded<V>(over_norm(x, sqrtf(squares))) * factor) : x;
 }
 
 // The bits of `warp_sum`, where four neighbouring lanes hold eight neighbouring terms each.

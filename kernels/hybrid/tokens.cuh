@@ -1,6 +1,6 @@
 // What the recurrence is given for each token, and how that becomes unit vectors, a decay and a beta.
 //
-// Parameters: ELEMENT; GATE, the gates' type; DECAY, UNIT and GATES, as below; BETA_SIGMOID.
+// Parameters: ELEMENT; GATE, the gates' type; DECAY and GATES, as below; UNIT (formulas.cuh); BETA_SIGMOID.
 #pragma once
 
 #include "hybrid/formulas.cuh"
@@ -9,8 +9,6 @@ using T = ELEMENT;
 using G = GATE;
 
 enum class Decay { None, PerHead, PerKey };
-// How queries and keys get unit length: with GatedDeltaNet's epsilon, or rounded as by LpNormalization and Mul.
-enum class Unit { None, Epsilon, Rounded };
 // The gates are given as such, or as projections: with GatedDeltaNet's log of the rate, or as LinearAttentionGate's.
 enum class Gates { Given, LogRate, Rounded };
 
@@ -58,8 +56,4 @@ struct Tokens {
   }
 };
 
-// An element of a query or key whose squares add up to `squares`.
-DEVICE float unit_element(float x, float squares, float factor) {
-  if (kUnit == Unit::Epsilon) return x * fast_rsqrt(squares + 1e-12f);
-  return kUnit == Unit::Rounded ? rounded<T>(rounded<T>(over_norm(x, sqrtf(squares))) * factor) : x;
-}
+DEVICE float unit_element(float x, float squares, float factor) { return unit_element<kUnit, T>(x, squares, factor); }

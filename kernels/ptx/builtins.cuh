@@ -39,7 +39,15 @@ DEVICE V shuffle_xor(V value, int distance) {
   return __shfl_xor_sync(~0u, value, distance);
 }
 
+// The same as `shared_memory()`, but kept in a register. The assembler reads the other from a slow special register
+// again and again. All lanes of the warp must ask.
+DEVICE u8* pinned_shared_memory() {
+  return static_cast<u8*>(__cvta_shared_to_generic(shuffle(shared_address(shared_memory()), 0)));
+}
+
 DEVICE u32 atomic_add(u32* counter, u32 amount) { return atomicAdd(counter, amount); }
+// Counts from 0 to `last`, and then starts again.
+DEVICE u32 atomic_cycle(u32* counter, u32 last) { return atomicInc(counter, last); }
 DEVICE u32 atomic_exchange(u32* word, u32 value) { return atomicExch(word, value); }
 
 // Adds one, releasing what the block wrote before its last barrier and acquiring what earlier arrivals released.

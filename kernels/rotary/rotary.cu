@@ -1,6 +1,7 @@
 // Rotates the first 2 * half channels of each head of a contiguous tensor of T. A thread writes one element.
 // A position outside the tables raises a fault, and its token is not rotated.
 #include "common/fault.cuh"
+#include "rotary/sections.cuh"
 
 using T = ELEMENT;
 
@@ -22,12 +23,6 @@ struct Params {
   Checker checker;
 };
 
-// The row of `positions` that an angle follows.
-DEVICE int section_of(const Params& p, i64 angle) {
-  if (p.sections_interleaved) return angle < 3 * p.sections[angle % 3] ? angle % 3 : 0;
-  return (angle >= p.sections[0]) + (angle >= p.sections[0] + p.sections[1]);
-}
-
 NIBBLE_KERNEL(kThreads, 1) {
   release_next();
   await_previous();
@@ -36,7 +31,7 @@ NIBBLE_KERNEL(kThreads, 1) {
   const i64 channel = index % p.head_size, token = index / p.token_stride % p.tokens;
   const bool second = p.interleaved ? channel % 2 : channel >= p.half;
   const i64 pair = p.interleaved ? channel / 2 : channel - (second ? p.half : 0);
-  const int section = pair < p.half ? section_of(p, pair) : 0;
+  const int section = pair < p.half ? section_of(p.sections, p.sections_interleaved, pair) : 0;
   i64 row = index / p.sequence_stride * p.tokens + token;
   if (p.positions)
     row = p.one_position ? i64(u64(p.positions[0]) + token) : p.positions[section * p.positions_stride + row];

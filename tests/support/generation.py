@@ -48,6 +48,7 @@ class Generation:
         decoder = model["decoder"]
         self.session, self.style, self.capacity, self.vocab = session, style, capacity, model["vocab_size"]
         self.lengths, self.first_position = np.zeros(batch, np.int64), 0
+        self.row_offsets = (0, 0, 0)  # of a hybrid's three rows of positions
         past = [value for value in session.ort.get_inputs() if value.name.startswith("past_key_values")]
         packed = past[0].type == "tensor(uint8)"
         self.dtype = TYPES[(session.ort.get_outputs() if packed else past)[0].type]
@@ -96,7 +97,9 @@ class Generation:
             if value.name == "position_ids":
                 start = self.first_position + np.maximum(after - ids.shape[1], 0)
                 positions = start[:, None] + np.arange(ids.shape[1])
-                feeds["position_ids"] = np.stack([positions] * 3) if len(value.shape) == 3 else positions
+                feeds["position_ids"] = (
+                    np.add.outer(self.row_offsets, positions) if len(value.shape) == 3 else positions
+                )
         if self.style is Style.PLAIN:
             outputs = self.session.run(feeds | self._host)
             logits, self._host = outputs["logits"], {name: outputs[self._present[name]] for name in self._host}

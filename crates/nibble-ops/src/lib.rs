@@ -7,6 +7,7 @@ mod dequantize;
 mod elementwise;
 mod gather;
 mod generators;
+mod group;
 mod hybrid;
 mod known;
 mod layer_norm;

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use nibble_graph::{DataType, ValueId};
 
-use crate::{Buffer, Call, Target, Tensor};
+use crate::{Buffer, Call, Op, Target, Tensor};
 
 /// What one node does for given inputs.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -75,6 +75,27 @@ impl<'a> Planner<'a> {
         if !call.grid.contains(&0) {
             self.plan.calls.push(call);
         }
+    }
+
+    /// Plans another operator as a part of this node, and returns its outputs.
+    pub(crate) fn nested(
+        &mut self,
+        op: &dyn Op,
+        inputs: &[Option<&Tensor>],
+        outputs: &[Option<ValueId>],
+    ) -> Result<Vec<Option<Tensor>>> {
+        let own = std::mem::replace(&mut self.plan.outputs, vec![None; outputs.len()]);
+        let mut inner =
+            Planner { target: self.target, node: self.node, inputs, outputs, plan: std::mem::take(&mut self.plan) };
+        let result = op.plan(&mut inner);
+        self.plan = inner.plan;
+        let made = std::mem::replace(&mut self.plan.outputs, own);
+        result.map(|()| made)
+    }
+
+    /// Forgets all that has been planned.
+    pub(crate) fn discard(&mut self) {
+        *self = Self::new(self.target, self.node, self.inputs, self.outputs);
     }
 
     fn allocate(&mut self, buffer: Buffer, dtype: DataType, shape: &[usize]) -> Tensor {

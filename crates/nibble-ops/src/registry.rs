@@ -30,6 +30,8 @@ pub fn parse(graph: &Graph<'_>, node: &Node<'_>) -> Result<Box<dyn Op>> {
         (MICROSOFT_DOMAIN, "GatedRMSNorm") => hybrid::head_norm::parse_gated,
         ("", "LpNormalization") => hybrid::head_norm::parse_lp,
         (INTERNAL_DOMAIN, "OutputGate") => hybrid::output_gate::parse,
+        (INTERNAL_DOMAIN, "DeltaLayer") => hybrid::step::parse,
+        (INTERNAL_DOMAIN, rotary::CHECK) => rotary::parse_check,
         (INTERNAL_DOMAIN, "Commit") => hybrid::commit::parse,
         ("", "MatMul" | "Gemm") | (NIBBLE_DOMAIN, "TreeGemm") => matmul::parse,
         ("", "DequantizeLinear") => dequantize::parse,
@@ -83,8 +85,13 @@ pub fn prepare(graph: &mut Graph<'_>, target: &Target) -> Result<()> {
     if target.fusion {
         rewrite::fuse(graph);
         hybrid::fusion::fuse(graph);
+        graph.drop_dead_nodes();
+        hybrid::gated_attention::fuse(graph);
     }
     hybrid::commit::defer(graph);
+    if target.fusion {
+        hybrid::step::enclose(graph);
+    }
     graph.drop_dead_nodes();
     Ok(())
 }

@@ -4,11 +4,15 @@
 use anyhow::{Context, Result, bail, ensure};
 use nibble_device::KernelSpec;
 use nibble_graph::schema::{FLOATS, input_type, limit_slots, optional_input_type};
-use nibble_graph::{Attributes, DataType, Graph, INTERNAL_DOMAIN, Node};
+use nibble_graph::{Attribute, Attributes, DataType, Graph, INTERNAL_DOMAIN, Node};
 
 use crate::strided::blocks;
 use crate::{Call, Op, Planner, c_type};
 
+/// The internal node `(positions, cosines)` that checks three rows of positions for the kernels that trust them. Its
+/// output is a view of them as `[batch, tokens, 3]`.
+pub(crate) const CHECK: &str = "CheckPositions";
+const OUTSIDE: &str = "position {value} is outside the rotary table of {limit} rows";
 const THREADS: usize = 256;
 
 struct Rotary {
@@ -22,20 +26,28 @@ struct Rotary {
 }
 
 /// How many angles follow each row of positions, and whether the rows take turns.
-#[derive(Clone, Copy)]
-struct Sections {
-    sizes: [usize; 3],
-    interleaved: bool,
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Sections {
+    pub sizes: [usize; 3],
+    pub interleaved: bool,
 }
 
 impl Sections {
-    fn read(attributes: &Attributes<'_, '_>) -> Result<Self> {
-        let given = attributes.ints("mrope_section")?.unwrap_or_default();
+    pub const SIZES: &str = "mrope_section";
+    const LAYOUT: &str = "mrope_layout";
+
+    pub fn write(self, node: Node<'_>) -> Node<'_> {
+        let sizes = Attribute::Ints(self.sizes.map(|size| size as i64).into());
+        node.with(Self::SIZES, sizes).with(Self::LAYOUT, Attribute::Int(self.interleaved.into()))
+    }
+
+    pub fn read(attributes: &Attributes<'_, '_>) -> Result<Self> {
+        let given = attributes.ints(Self::SIZES)?.unwrap_or_default();
         let sizes: Option<Vec<_>> =
             given.iter().map(|&size| u32::try_from(size).ok().map(|size| size as usize)).collect();
         let sizes = sizes.and_then(|sizes| sizes.try_into().ok());
         let sizes = sizes.with_context(|| format!("mrope_section is {given:?}, but must be three sizes"))?;
-        Ok(Self { sizes, interleaved: attributes.switch("mrope_layout", false)? })
+        Ok(Self { sizes, interleaved: attributes.switch(Self::LAYOUT, false)? })
     }
 }
 
@@ -123,7 +135,28 @@ impl Op for Rotary {
         let call = sizes.into_iter().chain(sections.sizes).fold(call, Call::long).long(sequences * tokens);
         let call =
             [sections.interleaved, self.interleaved, one_position].map(usize::from).into_iter().fold(call, Call::int);
-        planner.launch(call.check("position {value} is outside the rotary table of {limit} rows"));
+        planner.launch(call.check(OUTSIDE));
+        Ok(())
+    }
+}
+
+struct CheckPositions;
+
+pub(crate) fn parse_check(_graph: &Graph<'_>, _node: &Node<'_>) -> Result<Box<dyn Op>> {
+    Ok(Box::new(CheckPositions))
+}
+
+impl Op for CheckPositions {
+    fn plan(&self, planner: &mut Planner<'_>) -> Result<()> {
+        let (positions, table_rows) = (planner.contiguous(planner.input(0)?)?, planner.input(1)?.shape[0]);
+        ensure!(
+            matches!(positions.shape[..], [3, _, _]),
+            "position_ids are {:?}, not [3, batch, tokens]",
+            positions.shape
+        );
+        let call = Call::new(KernelSpec::new("rotary/check.cu", "check_positions"), [1; 3], THREADS);
+        planner.launch(call.reads(positions.place).long(positions.count()).long(table_rows).check(OUTSIDE));
+        planner.set_output(0, positions.permuted(&[1, 2, 0]));
         Ok(())
     }
 }

@@ -39,7 +39,16 @@ DEVICE V shuffle_xor(V value, int distance, u32 line = __builtin_LINE()) {
   return shuffle(value, threadIdx.x ^ distance, line);
 }
 
+DEVICE u8* pinned_shared_memory() { return shared_memory(); }
+
 DEVICE u32 atomic_add(u32* counter, u32 amount) { return __atomic_fetch_add(counter, amount, __ATOMIC_SEQ_CST); }
+DEVICE u32 atomic_cycle(u32* counter, u32 last) {
+  u32 seen = __atomic_load_n(counter, __ATOMIC_SEQ_CST);
+  while (!__atomic_compare_exchange_n(counter, &seen, seen < last ? seen + 1 : 0, true, __ATOMIC_SEQ_CST,
+                                      __ATOMIC_SEQ_CST)) {
+  }
+  return seen;
+}
 DEVICE u32 atomic_exchange(u32* word, u32 value) { return __atomic_exchange_n(word, value, __ATOMIC_SEQ_CST); }
 DEVICE u32 take_ticket(u32* counter) { return atomic_add(counter, 1); }
 

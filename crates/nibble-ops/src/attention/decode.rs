@@ -45,7 +45,9 @@ pub(super) fn plan(planner: &mut Planner<'_>, problem: &Problem, prepared: Optio
     let partials = if most_chunks > 1 { planner.scratch(DataType::U8, &[partial_bytes]).place } else { None };
 
     let (tile, row) = (problem.tile_bytes(), problem.head_size.next_multiple_of(16) * 2 + 16);
-    let fixed = (columns + 3) * row + columns * (keys + 8) * 2 + columns * keys / 4 + 48;
+    let gates = if problem.settings.gated.is_some() && prepared.is_none() { columns } else { 0 };
+    let fixed =
+        gates * problem.head_size * 2 + (columns + 3) * row + columns * (keys + 8) * 2 + columns * keys / 4 + 48;
     let stages = (target.half_shared().saturating_sub(fixed) / tile).clamp(2, MOST_STAGES);
     let kernel = problem.kernel("attention/decode.cu", "attention_decode");
     let kernel = problem

@@ -1,6 +1,7 @@
 //! GroupQueryAttention, and PackedAttention, which keeps its cache compressed.
 
 mod decode;
+pub(crate) mod gated;
 mod general;
 mod lengths;
 mod lower;
@@ -40,8 +41,25 @@ impl Op for Attention {
             return window::plan(planner, &problem, past);
         }
         copy_past(planner, &problem)?;
-        if has_tokens { attend(planner, &problem, problem.spans) } else { Ok(()) }
+        if !has_tokens {
+            return Ok(());
+        }
+        attend(planner, &problem, problem.spans)?;
+        if self.0.gated.is_some() && !is_one_launch(planner, &problem) {
+            gated::apply_gates(planner, &problem)?;
+        }
+        Ok(())
     }
+}
+
+/// Whether the decode kernel prepares its token too, and applies any gates.
+fn is_one_launch(planner: &Planner<'_>, problem: &Problem) -> bool {
+    planner.target.fusion
+        && problem.tokens == 1
+        && !problem.borrowed
+        && decode::serves(problem)
+        && !general::is_needed(&problem.settings)
+        && problem.settings.quantized.is_none()
 }
 
 /// Appends to the caches and attends to them. `absolute` holds the spans in positions.
@@ -52,8 +70,7 @@ fn attend(planner: &mut Planner<'_>, problem: &Problem, absolute: Place) -> Resu
     if let Some(quantized) = problem.settings.quantized {
         return quantized.attend(planner, problem, absolute);
     }
-    let fused = planner.target.fusion && problem.tokens == 1 && !problem.borrowed;
-    if fused && decode::serves(problem) && !general::is_needed(&problem.settings) {
+    if is_one_launch(planner, problem) {
         decode::plan(planner, problem, None);
         return Ok(());
     }

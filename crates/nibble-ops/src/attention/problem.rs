@@ -5,7 +5,9 @@ use std::f32::consts::LOG2_E;
 use anyhow::{Result, bail, ensure};
 use nibble_device::KernelSpec;
 
+use super::gated;
 use super::settings::{MOST_HEAD_SIZE, Settings, slot};
+use crate::rotary::Sections;
 use crate::{Buffer, Call, Place, Planner, Tensor, c_type};
 
 /// A matrix with a row for each token: its place, and its row stride in elements.
@@ -66,12 +68,19 @@ impl Problem {
         else {
             bail!("the query has shape {:?}, but must be [batch, tokens, channels]", query.shape);
         };
+        if settings.gated.is_some() {
+            gated::positions(planner, [batch, tokens])?;
+        }
         ensure!(
             [batch, tokens] == [spans.shape[0], checked_tokens as usize],
             "the query has {batch} x {tokens} tokens, unlike another that shares its seqlens_k"
         );
         let Settings { dtype, heads, kv_heads, .. } = settings;
-        let heads_in_query = if planner.optional(slot::KEY).is_some() { heads } else { heads + 2 * kv_heads };
+        let heads_in_query = match planner.optional(slot::KEY) {
+            Some(_) if settings.gated.is_some() => 2 * heads,
+            Some(_) => heads,
+            None => heads + 2 * kv_heads,
+        };
         let head_size = width / heads_in_query;
         ensure!(
             width.is_multiple_of(8 * heads_in_query) && (8..=MOST_HEAD_SIZE).contains(&head_size),
@@ -81,7 +90,8 @@ impl Problem {
 
         let (rotary, head_constants) = head_constants(planner, settings, [batch, tokens], head_size)?;
         let (cache_rows, total) = (cache_rows as usize, total as usize);
-        let borrowed = tokens > 0 && planner.optional(slot::KEY).is_some_and(|key| key.shape.get(1) == Some(&0));
+        let may_borrow = tokens > 0 && settings.gated.is_none();
+        let borrowed = may_borrow && planner.optional(slot::KEY).is_some_and(|key| key.shape.get(1) == Some(&0));
         let past_rows = planner.optional(slot::PAST_KEY).and_then(|past| past.shape.get(2).copied()).unwrap_or(0);
         check_capacity(settings, borrowed, past_rows, cache_rows)?;
         let (cache_type, widths) = settings.cache_row(head_size)?;
@@ -158,6 +168,12 @@ impl Problem {
 
     /// Adds the parameters of `head.cuh`; neutral ones unless `used`, so that variants are shared.
     pub fn with_head(&self, kernel: KernelSpec, used: bool) -> KernelSpec {
+        let kernel = match self.settings.gated.filter(|_| used) {
+            Some(Sections { sizes: [a, b, c], interleaved }) => {
+                kernel.with("GATED", format!("{a},{b},{c}")).with("SECTIONS_INTERLEAVED", interleaved)
+            }
+            None => kernel,
+        };
         kernel
             .with("QK_NORM", u8::from(used && self.head_constants[3].is_some()))
             .with("ROTARY", if used { self.rotary } else { 0 })
@@ -190,7 +206,7 @@ impl Problem {
         let [cos, sin, positions, q_gain, k_gain] = self.head_constants;
         let call =
             call.reads_vectors(cos).reads_vectors(sin).reads(positions).reads_vectors(q_gain).reads_vectors(k_gain);
-        call.float(self.settings.norm_epsilon).int(0)
+        call.float(self.settings.norm_epsilon).int(self.settings.gated.map_or(0, |_| self.batch * self.tokens))
     }
 
     /// Appends a `Scoring`.
@@ -258,6 +274,9 @@ fn head_constants(
     );
     let cos = dense(planner, slot::COS, "cos_cache", table)?;
     let sin = dense(planner, slot::SIN, "sin_cache", table)?;
-    let positions = dense(planner, slot::POSITIONS, "position_ids", &step)?;
+    let positions = match settings.gated {
+        Some(_) => planner.contiguous_place(&gated::positions(planner, step)?)?,
+        None => dense(planner, slot::POSITIONS, "position_ids", &step)?,
+    };
     Ok((2 * table[1], [cos, sin, positions, q_gain, k_gain]))
 }

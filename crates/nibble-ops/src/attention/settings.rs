@@ -5,7 +5,9 @@ use nibble_graph::packed::{self, CacheFormat};
 use nibble_graph::schema::FLOATS;
 use nibble_graph::{Attributes, DataType, Graph, Node};
 
+use super::gated;
 use super::quantized::Quantized;
+use crate::rotary::Sections;
 
 pub(super) mod slot {
     pub const QUERY: usize = 0;
@@ -55,6 +57,8 @@ pub(super) struct Settings {
     pub interleaved: bool,
     pub smooth_softmax: bool,
     pub norm_epsilon: f32,
+    /// For a node in the form of `gated.rs`.
+    pub gated: Option<Sections>,
     /// The formats of a PackedAttention's keys and values.
     pub packed: Option<[CacheFormat; 2]>,
     pub quantized: Option<Quantized>,
@@ -96,6 +100,7 @@ impl Settings {
             interleaved: attributes.switch("rotary_interleaved", false)?,
             smooth_softmax: attributes.int("smooth_softmax", -1)? == 1,
             norm_epsilon: attributes.float("qk_norm_epsilon", 1e-6)?,
+            gated: gated::read(node, &attributes)?,
             packed,
             quantized: Quantized::read(graph, node, &attributes)?,
         };
@@ -149,7 +154,11 @@ impl Settings {
         }
         for slot in [KEY, VALUE, COS, SIN, BIAS, SINKS, Q_GAIN, K_GAIN] {
             let other = node.input(slot).map_or(dtype, |id| graph[id].dtype);
-            ensure!(other == dtype, "input {slot} is {other} and the query {dtype}; they must be of one type");
+            let is_table = self.gated.is_some() && matches!(slot, COS | SIN);
+            ensure!(
+                other == dtype || is_table,
+                "input {slot} is {other} and the query {dtype}; they must be of one type"
+            );
         }
         Ok(())
     }

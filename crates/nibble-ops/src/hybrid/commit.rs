@@ -1,8 +1,8 @@
 //! Keeps a step that faults from advancing any state.
 //!
-//! A kernel leaves its state alone if it finds a fault raised. But lengths and positions are checked at the first
-//! attention layer, which comes after some recurrent ones. Those write their state to the arena, and an internal
-//! `Commit` node hands it over after the checks.
+//! A kernel leaves its state alone if it finds a fault raised. But unless `gated_attention.rs` has moved them to the
+//! front, lengths and positions are checked at the first attention layer, which comes after some recurrent ones. Those
+//! write their state to the arena, and an internal `Commit` node hands it over after the checks.
 
 use std::collections::HashSet;
 
@@ -12,6 +12,7 @@ use nibble_graph::{Graph, INTERNAL_DOMAIN, MICROSOFT_DOMAIN, Node};
 
 use super::convolution;
 use super::settings::Slots;
+use crate::rotary::CHECK;
 use crate::strided::blocks;
 use crate::{Buffer, Call, Op, Place, Planner, c_type};
 
@@ -32,7 +33,7 @@ pub(crate) fn defer(graph: &mut Graph<'_>) {
     let checks = graph.nodes.iter().enumerate().filter(|(_, node)| {
         // A rotation with an earlier one's positions and tables can find nothing new.
         let rotates = node.op_type.ends_with("RotaryEmbedding") && rotations.insert(node.inputs[1..].to_vec());
-        rotates || node.is(INTERNAL_DOMAIN, "Lengths")
+        rotates || node.is(INTERNAL_DOMAIN, "Lengths") || node.is(INTERNAL_DOMAIN, CHECK)
     });
     let Some(last_check) = checks.map(|(index, _)| index).max() else { return };
     let mut commits = Vec::new();

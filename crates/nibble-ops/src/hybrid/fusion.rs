@@ -8,9 +8,7 @@ use super::settings::{BIAS, FUSED, Form, QUERY_FACTOR, RATE, Settings};
 
 /// The absorbed nodes stay in the graph, and are dead unless something else reads them.
 pub(crate) fn fuse(graph: &mut Graph<'_>) {
-    let nodes = graph.nodes.iter().enumerate();
-    let outputs = nodes.flat_map(|(index, node)| node.outputs.iter().flatten().map(move |&id| (id, index)));
-    let producers = outputs.collect();
+    let producers = producers(graph);
     for index in 0..graph.nodes.len() {
         let (matcher, node) = (Matcher { graph, producers: &producers }, &graph.nodes[index]);
         let fused = matcher.delta_rule(node).or_else(|| matcher.rotation(node)).or_else(|| matcher.output_gate(node));
@@ -20,22 +18,38 @@ pub(crate) fn fuse(graph: &mut Graph<'_>) {
     }
 }
 
-struct Matcher<'g, 'a> {
-    graph: &'g Graph<'a>,
-    producers: &'g HashMap<ValueId, usize>,
+/// By value: the place of the node that computes it.
+pub(super) fn producers(graph: &Graph<'_>) -> HashMap<ValueId, usize> {
+    let nodes = graph.nodes.iter().enumerate();
+    nodes.flat_map(|(index, node)| node.outputs.iter().flatten().map(move |&id| (id, index))).collect()
+}
+
+pub(super) struct Matcher<'g, 'a> {
+    pub graph: &'g Graph<'a>,
+    pub producers: &'g HashMap<ValueId, usize>,
 }
 
 impl<'g, 'a> Matcher<'g, 'a> {
-    fn producer(&self, id: ValueId, domain: &str, op_type: &str) -> Option<&'g Node<'a>> {
+    pub fn producer(&self, id: ValueId, domain: &str, op_type: &str) -> Option<&'g Node<'a>> {
         Some(&self.graph.nodes[*self.producers.get(&id)?]).filter(|node| node.is(domain, op_type))
     }
 
-    /// The input of a Reshape that keeps the first two axes, and the sizes that it asks for after them.
-    fn regrouped(&self, id: ValueId) -> Option<(ValueId, Vec<i64>)> {
+    pub fn integers(&self, id: ValueId) -> Option<Vec<i64>> {
+        self.graph[id].constant.as_ref()?.to_integers()
+    }
+
+    /// The input of a Reshape in which 0 keeps an axis, and its constant request.
+    pub fn reshape(&self, id: ValueId) -> Option<(ValueId, Vec<i64>)> {
         let node = self.producer(id, "", "Reshape")?;
-        let request = self.graph[node.input(1)?].constant.as_ref()?.to_integers()?;
-        let inner = request.strip_prefix(&[0, 0]).filter(|_| matches!(Attributes::of(node).int("allowzero", 0), Ok(0)));
-        Some((node.input(0)?, inner?.to_vec()))
+        node.input(0)
+            .zip(self.integers(node.input(1)?))
+            .filter(|_| matches!(Attributes::of(node).int("allowzero", 0), Ok(0)))
+    }
+
+    /// The input of a Reshape that keeps the first two axes, and the sizes that it asks for after them.
+    pub fn regrouped(&self, id: ValueId) -> Option<(ValueId, Vec<i64>)> {
+        let (source, request) = self.reshape(id)?;
+        Some((source, request.strip_prefix(&[0, 0])?.to_vec()))
     }
 
     /// The tensor whose heads have unit length in `id`, with their number and size.

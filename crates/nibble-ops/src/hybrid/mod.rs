@@ -4,11 +4,14 @@ mod chunked;
 pub(crate) mod commit;
 pub(crate) mod convolution;
 pub(crate) mod fusion;
+pub(crate) mod gated_attention;
 pub(crate) mod gates;
 pub(crate) mod head_norm;
+mod middle;
 pub(crate) mod output_gate;
 pub(crate) mod recurrence;
 mod settings;
+pub(crate) mod step;
 
 use anyhow::{Result, ensure};
 

@@ -150,7 +150,7 @@ impl Op for Settings {
             value_major: net,
             gate_type: self.gate_type,
             heads_per_beta: if shared_beta { heads } else { 1 },
-            scale: if self.scale == 0.0 { (key_size as f32).sqrt().recip() } else { self.scale },
+            scale: self.query_scale(key_size),
             constants: [rate?, bias?, factor?],
             sizes,
             rows,

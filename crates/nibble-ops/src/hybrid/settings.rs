@@ -84,6 +84,11 @@ impl Settings {
         attributes.finish()?;
         Ok(Self { form, slots, state_type, gate_type, scale })
     }
+
+    /// What the results are multiplied by.
+    pub fn query_scale(&self, key_size: usize) -> f32 {
+        if self.scale == 0.0 { (key_size as f32).sqrt().recip() } else { self.scale }
+    }
 }
 
 fn packed(node: &Node<'_>, attributes: &Attributes<'_, '_>) -> Result<Form> {
