@@ -10,9 +10,11 @@ from onnx import numpy_helper
 from nibble_models.key_bias import with_key_bias
 from nibble_models.shapes import SHAPES
 from support import packed
+from support.compare import assert_same_bits
 from support.generation import Generation, Style, decode, reference_logits, tokens
 from support.models import MIXED, TINY
 from support.program import DIFFERENT, with_tokenizer, write_words
+from support.values import overwrite
 
 
 def slow(*values):
@@ -97,6 +99,27 @@ def test_q8_exports_agree_with_their_originals(cli, export, tmp_path, name, styl
 
 def divergence(cli, model, baseline, text):
     return cli.report("eval", model, "--baseline", baseline, "--text", text)["text"]["kl_divergence"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen35-int4-fp16", "qwen35-int4-bf16-graph"])
+def test_a_packed_hybrid_is_fused_without_changing_bits(cli, each_arch, export, tmp_path, name):
+    out = convert(cli, export(name), tmp_path / "out", "--keys", "q8", "--values", "turbo3")
+
+    def run(fusion):
+        generation = Generation(each_arch.open(out, fusion=fusion), out, Style.FIXED, 2, capacity=1000)
+        logits = generation.feed(tokens(2, 23), [19, 2, 1, 1])
+        # Repeated rows make caches long enough to be split between blocks.
+        for cache, rows in generation.past().items():
+            if rows.dtype == np.uint8:
+                overwrite(generation.cache[cache], rows[:, :, np.arange(1000) % 23])
+        late = generation.step(tokens(2, 1), [990, 800])
+        return np.concatenate([logits, late], 1), generation.session.kernels()
+
+    (fused, kernels), (apart, more) = run(1), run(0)
+    assert_same_bits(fused, apart)
+    assert {"packed_decode", "packed_expand"} <= kernels
+    assert more - kernels >= {"rotary", "commit_state"}
 
 
 @pytest.mark.slow

@@ -1,7 +1,7 @@
 // Split-KV attention for a few tokens, straight from the packed cache.
 //
 // Parameters: those of encode.cuh, decode_work.cuh and decode_ring.cuh; COLUMNS is 4 or 8. With FUSED the kernel also
-// appends the token, and otherwise append.cu has done that.
+// appends the token and applies any gates; otherwise append.cu has appended.
 //
 // A tile of KEYS rows is one strip for each of the first warps. Every warp keeps a softmax of its own and meets no
 // other until the end of the chunk. Then a warp for each column merges them in order, and rotates the result back.
@@ -25,6 +25,7 @@ struct Params {
 };
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarp, kStreamers = kKeys / kStrip;
+constexpr bool kGated = kFused && kQuerySpacing > kHead;
 constexpr int kValueTable = kSame<Keys, Values> ? 0 : kTableEntries<Keys>;
 
 struct Shared {
@@ -72,9 +73,21 @@ DEVICE void prepare(const Params& p, const Cursor& at, Shared& shared, int warp,
   await_previous();
 }
 
+// The gates of the outputs at this offset.
+DEVICE const T* gates_at(const Params& p, const Cursor& at, i64 offset) {
+  const int channel = offset - i64(at.sequence) * p.problem.heads() * kHead;
+  return p.in.q + at.sequence * p.in.q_stride + channel / kHead * kQuerySpacing + kHead + channel % kHead;
+}
+
+// An output behind its gate, rounded as separate nodes would.
+DEVICE float gated(float output, float gate) { return rounded<T>(saturated<T>(output)) * rounded<T>(sigmoid(gate)); }
+
 // Merges the warps' results for one column. Writes the output if this is the unit's only chunk, and a partial
 // otherwise.
 DEVICE void finish(const Params& p, const Cursor& at, const Shared& shared, int index, int lane) {
+  const Column column(p.problem, at, index);
+  const i64 offset = column.offset(p.problem, at);
+  const Channels gates = kGated ? Channels::load(gates_at(p, at, offset), kHead, lane) : Channels{};
   float maximum = kNoMaximum, total = 0;
 #pragma unroll
   for (const auto& warp : shared.warps) maximum = fmaxf(maximum, warp.partials[index].maximum);
@@ -95,9 +108,11 @@ DEVICE void finish(const Params& p, const Cursor& at, const Shared& shared, int 
     sums.store(reinterpret_cast<float*>(partial.values), kHead, kUnit, lane);
     if (lane == 0) partial.maximum = maximum, partial.total = total;
   } else {
-    const Column column(p.problem, at, index);
-    sums.store(p.y + column.offset(p.problem, at), kHead, kUnit * p.scoring.normalizer(maximum, total, column.head),
-               lane);
+    const float factor = kUnit * p.scoring.normalizer(maximum, total, column.head);
+#pragma unroll
+    for (int i = 0; i < kLaneChannels; ++i)
+      sums.at[i] = kGated ? gated(sums.at[i] * factor, gates.at[i]) : sums.at[i] * factor;
+    sums.store(p.y + offset, kHead, 1.f, lane);
   }
 }
 
@@ -147,6 +162,10 @@ NIBBLE_KERNEL(kThreads, 2) {
       sync_block();
     } else {
       p.merging.arrive(p.problem, p.schedule, p.scoring, at, shared.is_last, [&](i64 offset, float low, float high) {
+        if constexpr (kGated) {
+          const u32 gates = *reinterpret_cast<const u32*>(gates_at(p, at, offset));
+          low = gated(low, low_of<T>(gates)), high = gated(high, high_of<T>(gates));
+        }
         *reinterpret_cast<u32*>(p.y + offset) = pack_pair<T>(saturated<T>(low), saturated<T>(high));
       });
     }

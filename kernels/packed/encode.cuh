@@ -23,7 +23,7 @@ struct alignas(16) Staging {
 DEVICE HeadVector load_head(const Projections& in, Role role, i64 row, int head, int lane) {
   const T* heads = role == kQuery ? in.q : role == kKey ? in.k : in.v;
   const i64 stride = role == kQuery ? in.q_stride : role == kKey ? in.k_stride : in.v_stride;
-  return HeadVector::load(heads + row * stride + head * kHead, lane);
+  return HeadVector::load(heads + row * stride + head * (role == kQuery ? kQuerySpacing : kHead), lane);
 }
 
 // A head times sqrt(P) R.

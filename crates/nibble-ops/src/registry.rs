@@ -14,7 +14,6 @@ pub fn parse(graph: &Graph<'_>, node: &Node<'_>) -> Result<Box<dyn Op>> {
         (INTERNAL_DOMAIN, "Lookup") => linear::parse_lookup,
         (INTERNAL_DOMAIN, "Lengths") => attention::parse_lengths,
         (INTERNAL_DOMAIN, "Attention") | (MICROSOFT_DOMAIN, "GroupQueryAttention") => attention::parse,
-        (INTERNAL_DOMAIN, packed::OP_TYPE) => attention::parse,
         ("", "SimplifiedLayerNormalization" | "RMSNormalization") => norm::parse,
         (INTERNAL_DOMAIN, "Choose") => views::parse_choose,
         (MICROSOFT_DOMAIN, "MatMulNBits") => matmul_nbits::parse,

@@ -41,7 +41,7 @@ pub(crate) fn absorb<'a>(graph: &Graph<'_>, node: &Node<'a>, around: &Surroundin
         && !around.sections.sizes.contains(&0);
     (plain && suits).then(|| {
         let mut fused = node.clone();
-        fused.inputs.resize(slot::COUNT, None);
+        fused.inputs.resize(node.inputs.len().max(slot::COUNT), None);
         let slots = [slot::QUERY, slot::KEY, slot::Q_GAIN, slot::K_GAIN, slot::POSITIONS, slot::COS, slot::SIN];
         for (slot, id) in slots.into_iter().zip([&around.projections[..], &around.gains, &around.tables].concat()) {
             fused.inputs[slot] = Some(id);

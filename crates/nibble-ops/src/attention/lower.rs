@@ -8,7 +8,7 @@ use super::lengths;
 use super::settings::{Settings, slot};
 
 /// Turns each GroupQueryAttention into an internal `Attention` node, whose two length inputs come from a `Lengths`.
-/// A PackedAttention gets those too, and keeps its name in the internal domain.
+/// So it does with a PackedAttention, whose attributes then tell it apart.
 pub(crate) fn lower(graph: &mut Graph<'_>) -> anyhow::Result<()> {
     let mut nodes: Vec<Node<'_>> = Vec::with_capacity(graph.nodes.len() + 1);
     // For each value that a node produces, that node's position in `nodes`.
@@ -43,9 +43,7 @@ pub(crate) fn lower(graph: &mut Graph<'_>) -> anyhow::Result<()> {
             node.inputs[slot::LENGTHS] = nodes[at].output(0);
             node.inputs[slot::TOTAL] = sizes;
             node.domain = INTERNAL_DOMAIN.into();
-            if settings.packed.is_none() {
-                node.op_type = "Attention".into();
-            }
+            node.op_type = "Attention".into();
         }
         node.outputs.iter().flatten().for_each(|id| produced_at[id.0] = Some(nodes.len()));
         nodes.push(node);

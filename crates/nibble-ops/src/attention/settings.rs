@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use nibble_graph::packed::{self, CacheFormat};
 use nibble_graph::schema::FLOATS;
-use nibble_graph::{Attributes, DataType, Graph, Node};
+use nibble_graph::{Attributes, DataType, Graph, INTERNAL_DOMAIN, Node};
 
 use super::gated;
 use super::quantized::Quantized;
@@ -78,7 +78,9 @@ impl Settings {
             ensure!(value.is_finite(), "{name} is {value}, but must be finite");
             Ok((value != 0.0).then_some(value))
         };
-        let packed = (node.op_type == packed::OP_TYPE).then(|| packed::read_formats(&attributes)).transpose()?;
+        let is_packed = node.op_type == packed::OP_TYPE
+            || (node.domain == INTERNAL_DOMAIN && node.attributes.contains_key(packed::VERSION));
+        let packed = is_packed.then(|| packed::read_formats(&attributes)).transpose()?;
         if packed.is_some() {
             packed::check_node(graph, node)?;
         }

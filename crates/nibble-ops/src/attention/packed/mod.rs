@@ -34,7 +34,7 @@ pub(super) fn attend(planner: &mut Planner<'_>, problem: &Problem, formats: [Cac
     if problem.tokens > super::decode::MOST_TOKENS && !planner.target.batch_invariant {
         return prefill::plan(planner, &packed);
     }
-    let fused = planner.target.fusion && problem.tokens == 1;
+    let fused = super::is_one_launch(planner, problem);
     if !fused {
         packed.append(planner, None);
     }
