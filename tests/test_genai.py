@@ -12,7 +12,7 @@ from support.program import run_example, with_foreign_operator
 from support.values import FP16
 
 og = pytest.importorskip("onnxruntime_genai")
-from onnxruntime_ep_nibble.genai import open_model  # noqa: E402
+from onnxruntime_ep_nibble.genai import CopiedCacheWarning, open_model  # noqa: E402
 
 QWEN, HYBRID = "qwen3-int4-fp16", "qwen35-int4-fp16"
 
@@ -79,6 +79,16 @@ def test_the_cache_stays_on_the_gpu_in_one_buffer(nibble, export):
     assert_same_bits(logits.astype(FP16), own.feed(sequence(generator)[:, :-1], decode(7, 11))[:, 6:])
     # Separate buffers would add the launches that copy the past.
     assert stats["kernels"] == session.stats["kernels"]
+
+
+@pytest.mark.gpu
+def test_a_build_without_cuda_gives_the_same_bits_and_a_warning(export, monkeypatch):
+    want = advance(start(open_model(export(QWEN)), prompt(1, 7)), 6)
+    monkeypatch.setattr(og, "is_cuda_available", lambda: False)
+    with pytest.warns(CopiedCacheWarning, match="copies the whole cache"):
+        model = open_model(export(QWEN))
+    assert model.device_type == "CPU"
+    assert_same_bits(advance(start(model, prompt(1, 7)), 6), want)
 
 
 def test_the_host_can_read_the_cache(nibble, export):
