@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 import pytest
 from onnx import helper, numpy_helper
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
@@ -157,6 +158,26 @@ HANDLED_OR_DECLINED = [
     " else_branch = b () => (float16[2,3,64] e) {e = Abs (x)}>",
 ]
 
+# What later releases add. They fill in each new attribute's default, so the probes above need those to be handled.
+if tuple(map(int, ort.__version__.split(".")[:2])) >= (1, 32):
+    HANDLED += [
+        'Y = com.microsoft.GatedRMSNorm <activation = "swish"> (x, gain, skip)',
+        'Y, Ystate = com.microsoft.GatedDeltaNet <gate_activation = "softplus", gate_lower_bound = -1.0,'
+        ' update_rule = "gated_delta", scale = 0.5, qk_l2_norm = 1, beta_activation = "sigmoid">'
+        ' (heads, heads, heads, "", wide_gate, wide_gate, wide_state, rate, offset)',
+    ]
+    HANDLED_OR_DECLINED += [
+        'Y = com.microsoft.GatedRMSNorm <activation = "sigmoid"> (x, gain, skip)',
+        'Y, Ystate = com.microsoft.GatedDeltaNet <gate_activation = "sigmoid", gate_lower_bound = -1.0>'
+        ' (heads, heads, heads, "", wide_gate, wide_gate, wide_state, rate, offset)',
+        f"{CONVOLUTION}, state_channels_last = 0> (x, taps)",
+        f"{CONVOLUTION}, state_length = 4> (x, taps)",
+        f"{CONVOLUTION}, input_channel_offset = 0, input_channels = 64> (x, taps)",
+        f"{CONVOLUTION.replace('Ystate', 'Ystate, Yupdate')}, state_update_capacity = 2> (x, taps)",
+        f'{GQA}, q_norm_epsilon = 0.5, k_norm_epsilon = 0.1> ({STATE}, "", "", "", "", "", "", "", gain, gain)',
+        f'{GQA}> ({STATE}, "", "", "", "", "", "", "", "", "", seqlens_k)',
+    ]
+
 
 def probe(text):
     """The model of one node, and its feeds."""
@@ -207,6 +228,7 @@ def claimed_schemas():
     manual = (Path(__file__).parent.parent / "docs/operators.md").read_text()
     words = set(re.findall(r"\w+", " ".join(line for line in manual.splitlines() if line.startswith("|"))))
     words -= {"Constant"}  # ONNX Runtime turns these into initializers before any provider sees them
+    words -= {"PackedAttention"}  # Nibble's own; com.microsoft has another operator of that name
     schemas = sorted(get_all_operator_schema(), key=lambda schema: schema.since_version)
     return {
         (schema.domain, schema.name): schema

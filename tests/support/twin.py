@@ -49,7 +49,8 @@ def _separate_norms(node: onnx.NodeProto) -> list[onnx.NodeProto]:
 def _spelled_out(node: onnx.NodeProto, graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     """The CPU provider lacks GatedDeltaNet. This gives that of an export in the operators that it stands for."""
     given = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
-    assert (given["gate_activation"], given["beta_activation"], given["qk_l2_norm"]) == (b"qwen", b"sigmoid", 1)
+    assert given["gate_activation"] in (b"qwen", b"softplus")
+    assert (given["beta_activation"], given["qk_l2_norm"]) == (b"sigmoid", 1)
     q, k, v, _, a, b, past, a_log, bias = node.input
     heads = next(tensor.dims[0] for tensor in graph.initializer if tensor.name == a_log)
     nodes: list[onnx.NodeProto] = []

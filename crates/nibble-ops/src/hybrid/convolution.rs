@@ -38,7 +38,9 @@ pub(crate) fn parse(graph: &Graph<'_>, node: &Node<'_>) -> Result<Box<dyn Op>> {
     optional_input_type(graph, node, PAST, &[dtype])?;
     let attributes = Attributes::of(node);
     ensure!(attributes.int("ndim", 1)? == 1, "only ndim=1 is supported");
-    ensure!(attributes.int("state_window", 0)? == 0, "state_window is not supported");
+    for name in ["state_window", "state_length", "state_update_capacity", "input_channels", "input_channel_offset"] {
+        ensure!(attributes.int(name, 0)? == 0, "{name} is not supported");
+    }
     let dilation = usize::try_from(attributes.int("dilation", 1)?).ok().filter(|&dilation| dilation > 0);
     let convolution = Convolution {
         silu: match attributes.string("activation", "none")? {
@@ -49,6 +51,11 @@ pub(crate) fn parse(graph: &Graph<'_>, node: &Node<'_>) -> Result<Box<dyn Op>> {
         dilation: dilation.context("dilation must be at least 1")?,
         channels_last: attributes.switch("channels_last", false)?,
     };
+    let state_layout = attributes.int("state_channels_last", -1)?;
+    ensure!(
+        [-1, convolution.channels_last.into()].contains(&state_layout),
+        "state_channels_last must follow channels_last"
+    );
     attributes.finish()?;
     if let Some(&[_, _, Some(taps)]) = node.input(1).and_then(|id| graph[id].shape.as_deref()) {
         convolution.kept(taps)?;

@@ -39,6 +39,8 @@ pub(crate) fn parse_gated(graph: &Graph<'_>, node: &Node<'_>) -> Result<Box<dyn 
     input_type(graph, node, 2, &[dtype])?;
     let attributes = Attributes::of(node);
     let norm = GatedNorm { epsilon: attributes.float("epsilon", 1e-5)? };
+    let activation = attributes.string("activation", "silu")?;
+    ensure!(["silu", "swish"].contains(&activation), "activation must be silu or swish, not {activation}");
     attributes.finish()?;
     Ok(Box::new(norm))
 }

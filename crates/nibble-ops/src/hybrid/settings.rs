@@ -106,16 +106,18 @@ fn net(graph: &Graph<'_>, node: &Node<'_>, attributes: &Attributes<'_, '_>) -> R
     ensure!(attributes.int("state_update_capacity", 0)? == 0, "state_update_capacity is not supported");
     ensure!(node.input(3).is_none(), "cu_seqlens is not supported");
     limit_slots(node, BIAS + 1, 2)?;
-    let activation = |name, kind| match attributes.string(name, "none")? {
+    let activation = |name, spellings: &[&str]| match attributes.string(name, "none")? {
         "none" => Ok(false),
-        given if given == kind => Ok(true),
-        other => bail!("{name} must be none or {kind}, not {other}"),
+        given if spellings.contains(&given) => Ok(true),
+        other => bail!("{name} must be none or {}, not {other}", spellings[0]),
     };
-    let log_rate = activation("gate_activation", "qwen")?;
+    let log_rate = activation("gate_activation", &["qwen", "softplus"])?;
+    // It belongs to other activations.
+    attributes.float("gate_lower_bound", 0.0)?;
     for slot in [RATE, BIAS] {
         let given = optional_input_type(graph, node, slot, &[DataType::F32])?.is_some();
         ensure!(given == log_rate, "a_log, dt_bias and gate_activation=qwen go together");
     }
-    let beta_sigmoid = activation("beta_activation", "sigmoid")?;
+    let beta_sigmoid = activation("beta_activation", &["sigmoid"])?;
     Ok(Form::Net { unit_length: attributes.switch("qk_l2_norm", false)?, log_rate, beta_sigmoid })
 }

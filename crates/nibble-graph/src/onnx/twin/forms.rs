@@ -58,7 +58,7 @@ fn add_norms(graph: &mut Graph, attention: &mut Node, head_size: i64) -> Result<
 /// Appends the nodes that a GatedDeltaNet stands for, in the form in which onnxruntime-genai exports it.
 fn add_delta_net(graph: &mut Graph, node: &Node, widths: &HashMap<String, i64>) -> Result<()> {
     let is = |name, value: &str| node.attribute(name).is_some_and(|attribute| attribute.s() == value.as_bytes());
-    let is_exported = is("gate_activation", "qwen")
+    let is_exported = (is("gate_activation", "qwen") || is("gate_activation", "softplus"))
         && is("beta_activation", "sigmoid")
         && node.attribute("qk_l2_norm").is_some_and(|attribute| attribute.i() == 1);
     let ([q, k, v, packing, a, b, past, a_log, bias], [y, present]) = (&node.input[..], &node.output[..]) else {
