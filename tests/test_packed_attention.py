@@ -82,7 +82,7 @@ FORMS = {
     "hybrid": HYBRID,
     "bf16": replace(QWEN3, dtype=BF16),
     "centred": replace(QWEN3, centred=True, keys="turbo4"),
-    "head of 8": PackedAttention(size=8),
+    "head of 8": PackedAttention(heads=16, kv_heads=8, size=8),
     "head of 80": PackedAttention(size=80, rotary=32, centred=True),
     "head of 96": PackedAttention(size=96, rotary=96, interleaved=True, keys="q8", values="turbo4"),
     "head of 200": PackedAttention(size=200, keys="turbo2", values="q8"),
