@@ -1,5 +1,6 @@
 """PyTorch's tensors, streams and graphs. The reference is the same model run the plain way, so the bits are equal."""
 
+import ctypes
 import gc
 import json
 import time
@@ -266,12 +267,14 @@ def test_what_a_graph_cannot_hold_is_refused(nibble, torch, stream, tmp_path):
 
 
 def test_capturing_a_stream_that_the_session_lacks_is_an_error(nibble, torch, stream):
-    product, graph = Product(torch, nibble), torch.cuda.CUDAGraph()
-    graph.capture_begin()
-    with pytest.raises(REFUSED, match="capture the stream that the session has as its user_compute_stream"):
-        product.session.run_bound(product.binding)
-    with pytest.raises(RuntimeError):
-        graph.capture_end()
+    """The driver is called directly, as PyTorch does not recover from a spoilt capture."""
+    product, driver, handle = Product(torch, nibble), ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(stream.cuda_stream)
+    assert driver.cuStreamBeginCapture_v2(handle, 0) == 0
+    try:
+        with pytest.raises(REFUSED, match="capture the stream that the session has as its user_compute_stream"):
+            product.session.run_bound(product.binding)
+    finally:
+        driver.cuStreamEndCapture(handle, ctypes.byref(ctypes.c_void_p()))
     product.case.check_on(product.session)
 
 
