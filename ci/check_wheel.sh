@@ -30,9 +30,9 @@ expect() {
   echo "$found"
   [[ $status == 0 && $found == *"$1"* ]] || { echo "error: expected '$1' from: ${*:2}" >&2 && exit 1; }
 }
+expect "The capital of France is Paris." env/bin/nibble generate "$model" -p "What is the capital of France?" -n 8
 expect "$home/env/lib/" env/bin/nibble doctor
 # The emulator needs no NVRTC, so this asks for it as a GPU would.
 nvrtc=$(NIBBLE_DEVICE=cuda env/bin/nibble doctor | grep " nvrtc ") || true
 expect "${SITE:-$home/env}/" echo "$nvrtc"
-expect "The capital of France is Paris." env/bin/nibble generate "$model" -p "What is the capital of France?" -n 8
 expect " time" env/bin/python "$example" "$model" "Once upon a" 3
