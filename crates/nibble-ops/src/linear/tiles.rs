@@ -41,6 +41,7 @@ pub(super) fn choose(target: &Target, weights: &Packed, tokens: usize, slices: u
     };
     // Clusters pay once L2 is the limit. With quantised weights that is x's doing, and only in long launches.
     let clusters: &[_] = match tokens {
+        257.. if dense => &[[1, 1], [2, 1], [1, 2], [2, 2], [4, 1]],
         33.. if dense => &[[1, 1], [2, 1], [1, 2], [2, 2]],
         129.. if target.warpgroup_mma => &[[2, 1], [1, 1]],
         _ => &[[1, 1]],
