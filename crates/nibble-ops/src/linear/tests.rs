@@ -139,3 +139,13 @@ fn check_hopper(call: &Call, tokens: usize, case: &std::fmt::Arguments<'_>) {
     let ring = parameter(call, "STAGES") * (parameter(call, "TOKENS") * 256 / unit_stages + stage + 16);
     assert!(ring <= call.shared_bytes, "{case}");
 }
+
+#[test]
+fn dense_clusters_of_four_are_taken_only_for_one_wave() {
+    let target = targets().find(|target| target.multiprocessors == 132).unwrap();
+    let cluster = |rows, tokens| {
+        let weights = Packed { address: 0, layout: layouts()[0], k: 3584, rows };
+        tiles::choose(&target, &weights, tokens, 8).unwrap().cluster
+    };
+    assert_eq!([cluster(4608, 512), cluster(3584, 512), cluster(3584, 2048)], [[4, 1], [2, 2], [2, 1]]);
+}
