@@ -203,15 +203,15 @@ impl<'s> Decoder<'s> {
 
     /// One of the last step's rows of logits for one sequence.
     pub fn logits_at(&self, sequence: usize, token: usize) -> Result<Logits> {
-        self.logits_of(sequence, token..token + 1)
+        let row = self.logits_of(sequence, token..token + 1)?;
+        Logits::read(row.dtype, 1, self.signature.logits_width, |bytes| row.read(bytes))
     }
 
-    /// Some of the last step's rows of logits for one sequence.
-    pub fn logits_of(&self, sequence: usize, rows: Range<usize>) -> Result<Logits> {
+    /// Some of the last step's rows of logits for one sequence, where they lie.
+    pub fn logits_of(&self, sequence: usize, rows: Range<usize>) -> Result<Tensor> {
         let (logits, tokens) = self.last_step()?;
         let width = self.signature.logits_width;
-        let part = logits.view((sequence * tokens + rows.start) * width, &[rows.len(), width])?;
-        Logits::read(logits.dtype, rows.len(), width, |bytes| part.read(bytes))
+        logits.view((sequence * tokens + rows.start) * width, &[rows.len(), width])
     }
 
     /// Runs `[batch, tokens]` ids as a first prompt in the plain style, for some other outputs than the logits.

@@ -87,6 +87,12 @@ impl Tensor {
         unsafe { self.copy(bytes.as_mut_ptr(), bytes.len(), Direction::ToHost) }
     }
 
+    /// Reads into a buffer of any size. One that is used again spares the page faults of a new one.
+    pub fn read_into(&self, bytes: &mut Vec<u8>) -> Result<()> {
+        bytes.resize(self.bytes(), 0);
+        self.read(bytes)
+    }
+
     /// Writes an int32 or int64 tensor.
     pub fn write_integers(&self, elements: impl Iterator<Item = usize>) -> Result<()> {
         match self.dtype {

@@ -111,8 +111,8 @@ fn ignores_shifts(layer: &Layer<'_>) -> Result<bool> {
 }
 
 fn read(tensor: &Tensor) -> Result<Vec<f32>> {
-    let mut bytes = vec![0; tensor.dtype.bytes(tensor.shape.iter().product())];
-    tensor.read(&mut bytes)?;
+    let mut bytes = Vec::new();
+    tensor.read_into(&mut bytes)?;
     let values = widen(tensor.dtype, &bytes).context("attention is not in floating point")?;
     finite(&values).ok().context("the keys or queries are not finite: the weights are damaged, or fp16 overflowed")?;
     Ok(values)

@@ -4,18 +4,19 @@ use std::fmt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use nibble_graph::DataType;
 use rayon::prelude::*;
 use serde::Serialize;
 
 use super::softmax::Softmax;
 use crate::decoder::{Decoder, Style};
-use crate::logits::{Logits, finite};
+use crate::logits::{finite, widen};
 use crate::progress;
 use crate::runtime::Session;
 use crate::text::Tokenizer;
 
 /// Rows of logits on the host at a time, for each model.
-const ROWS: usize = 64;
+const ROWS: usize = 128;
 
 #[derive(Serialize)]
 pub struct Report {
@@ -65,14 +66,17 @@ pub fn measure(sessions: &[Session<'_>], windows: &[Vec<u32>], chunk: usize) -> 
     let decoder = |session| Decoder::new(session, Style::Fixed, 1, windows[0].len() - 1);
     let mut decoders = sessions.iter().map(decoder).collect::<Result<Vec<_>>>()?;
     let bar = progress::tokens("scoring", windows.iter().map(|window| window.len() - 1).sum());
-    let mut scores = Vec::new();
+    let types: Vec<_> = sessions.iter().map(|session| session.model.signature.logits.dtype).collect();
+    let (mut scores, mut logits) = (Vec::new(), vec![Vec::new(); sessions.len()]);
     for window in windows {
         decoders.iter_mut().try_for_each(Decoder::reset)?;
         for (ids, targets) in window[..window.len() - 1].chunks(chunk).zip(window[1..].chunks(chunk)) {
             decoders.iter_mut().try_for_each(|decoder| decoder.step(ids).map(drop))?;
             for (first, targets) in (0..).step_by(ROWS).zip(targets.chunks(ROWS)) {
-                let read = |decoder: &Decoder<'_>| decoder.logits_of(0, first..first + targets.len());
-                scores.extend(score_rows(&decoders.iter().map(read).collect::<Result<Vec<_>>>()?, targets)?);
+                for (decoder, bytes) in decoders.iter().zip(&mut logits) {
+                    decoder.logits_of(0, first..first + targets.len())?.read_into(bytes)?;
+                }
+                scores.extend(score_rows(&types, &logits, targets)?);
                 bar.inc(targets.len() as u64);
             }
         }
@@ -82,11 +86,16 @@ pub fn measure(sessions: &[Session<'_>], windows: &[Vec<u32>], chunk: usize) -> 
     Ok(Report { tokens: scores.len(), windows: windows.len(), perplexity, comparison })
 }
 
-fn score_rows(logits: &[Logits], targets: &[u32]) -> Result<Vec<Score>> {
-    let rows: Vec<Vec<_>> = logits.iter().map(|logits| logits.rows().collect()).collect();
-    let score = |(row, &target): (usize, &u32)| {
-        let baseline = rows.get(1).map(|rows| finite(rows[row]).context("the baseline")).transpose()?;
-        Score::of(finite(rows[0][row])?, baseline, target as usize)
+/// `logits` has a row for each target from each model, in that model's type.
+fn score_rows(types: &[DataType], logits: &[Vec<u8>], targets: &[u32]) -> Result<Vec<Score>> {
+    let score = |(index, &target): (usize, &u32)| {
+        let row = |model: usize| {
+            let size = logits[model].len() / targets.len();
+            let row = widen(types[model], &logits[model][index * size..][..size]).expect("logits are floats");
+            finite(&row).map(drop).map(|()| row)
+        };
+        let baseline = (logits.len() > 1).then(|| row(1).context("the baseline")).transpose()?;
+        Score::of(&row(0)?, baseline.as_deref(), target as usize)
     };
     targets.par_iter().enumerate().map(score).collect()
 }
