@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from support import whole_hybrid
-from support.compare import MODEL_FACTOR, TOLERANCE, assert_logits_close, assert_same_bits
+from support.compare import MODEL_FACTOR, TOLERANCE, assert_close, assert_logits_close, assert_same_bits, errors
 from support.generation import Generation, Style, decode, reference_logits, tokens
 from support.provider import REFUSED
 from support.values import FP32
@@ -26,9 +26,15 @@ def check(provider, export, name, chunks, batch=1, **how):
     session, ids = provider.open(export(name)), tokens(batch, sum(chunks))
     generation = Generation(session, export(name), batch=batch, capacity=sum(chunks), **how)
     logits, want = generation.feed(ids, chunks), whole_hybrid.prefill(export(name), ids)
-    assert_logits_close(logits, want["logits"], generation.dtype)
     on_cpu = reference_logits(export(FP16 if name == GDN else name), ids, [sum(chunks)])
-    assert_logits_close(logits, on_cpu, generation.dtype)
+    bound = MODEL_FACTOR * TOLERANCE[generation.dtype]
+    if ids.size > 300 and generation.dtype != FP32:
+        # Among so many logits, float64 nodes that only round their results come within 10% of the usual bound.
+        ideal = whole_hybrid.prefill(export(name), ids, generation.dtype)["logits"]
+        assert np.linalg.norm(errors(logits, want["logits"])) < 1.4 * np.linalg.norm(errors(ideal, want["logits"]))
+        bound *= 1.5
+    assert_close(logits, want["logits"], bound, "logits against float64")
+    assert_close(logits, on_cpu, bound, "logits against the CPU provider")
     for past, state in states(generation).items():
         # By its norm: the elements of a state are products, whose errors differ too widely for one bound.
         present = want[past.replace("past", "present")]

@@ -13,7 +13,7 @@ from nibble_models.weights import Array
 from .hybrid import recur, sigmoid, unit
 from .norm import rms
 from .rotary import rotate
-from .values import BF16, Arrays
+from .values import BF16, Arrays, DType
 
 Attributes = dict[str, Any]
 
@@ -101,8 +101,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {
 }
 
 
-def prefill(folder: Path, ids: Array) -> Arrays:
-    """The graph's outputs."""
+def prefill(folder: Path, ids: Array, stored: DType | None = None) -> Arrays:
+    """The graph's outputs. With `stored`, each node's results are rounded to that type, as no provider can avoid."""
     graph = onnx.load(folder / "model.onnx").graph
     values = {tensor.name: _wide(numpy_helper.to_array(tensor)) for tensor in graph.initializer}
     for value in graph.input:
@@ -112,5 +112,7 @@ def prefill(folder: Path, ids: Array) -> Arrays:
     for node in graph.node:
         given = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
         results = OPERATORS[node.op_type](given, *(values[name] for name in node.input))
-        values |= zip(node.output, results if isinstance(results, list) else [results], strict=False)
+        for name, result in zip(node.output, results if isinstance(results, list) else [results], strict=False):
+            x = np.asarray(result)
+            values[name] = _wide(x.astype(stored)) if stored is not None and x.dtype.kind == "f" else x
     return {value.name: values[value.name] for value in graph.output}
