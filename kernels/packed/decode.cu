@@ -1,7 +1,7 @@
 // Split-KV attention for a few tokens, straight from the packed cache.
 //
-// Parameters: those of encode.cuh, decode_work.cuh and decode_ring.cuh; COLUMNS is 4 or 8. With FUSED the kernel also
-// appends the token and applies any gates; otherwise append.cu has appended.
+// Parameters: those of encode.cuh, decode_work.cuh and decode_ring.cuh; WARPS. COLUMNS is 4 or 8. With FUSED the kernel
+// also appends the token and applies any gates; otherwise append.cu has appended.
 //
 // A tile of KEYS rows is one strip for each of the first warps. Every warp keeps a softmax of its own and meets no
 // other until the end of the chunk. Then a warp for each column merges them in order, and rotates the result back.
@@ -24,7 +24,7 @@ struct Params {
   Merging merging;
 };
 
-constexpr int kWarps = 8, kThreads = kWarps * kWarp, kStreamers = kKeys / kStrip;
+constexpr int kWarps = WARPS, kThreads = kWarps * kWarp, kStreamers = kKeys / kStrip;
 constexpr bool kGated = kFused && kQuerySpacing > kHead;
 constexpr int kValueTable = kSame<Keys, Values> ? 0 : kTableEntries<Keys>;
 
@@ -116,7 +116,7 @@ DEVICE void finish(const Params& p, const Cursor& at, const Shared& shared, int 
   }
 }
 
-NIBBLE_KERNEL(kThreads, 2) {
+NIBBLE_KERNEL(kThreads, kWarps > 8 ? 1 : 2) {
   release_next();
   preload(p);
   const u32 started = nanoseconds();

@@ -9,6 +9,10 @@ use crate::attention::decode::splits;
 use crate::{Buffer, Call, Place, Planner};
 
 const WARPS: usize = 8;
+/// Of a block that has a multiprocessor's registers to itself.
+const MOST_WARPS: usize = 12;
+/// The most tokens in a step whose products are GEMVs, which leave exactly one place on each multiprocessor.
+const MOST_CHAINED: usize = 8;
 const MOST_COLUMNS: usize = 8;
 const MOST_STAGES: usize = 3;
 
@@ -40,16 +44,18 @@ impl Sizes {
             64 * (((run + 14 + run % 16).div_ceil(16) + 1) / 4 * 4 + 2)
         };
         let ring = stages * self.row_bytes.into_iter().map(strip_bytes).sum::<usize>();
-        let heads = self.columns * 2 * (self.padded + 8) + WARPS * 2 * self.head_size + 2 * (self.padded + 16);
+        let heads =
+            self.columns * 2 * (self.padded + 8) + warps.max(WARPS) * 2 * self.head_size + 2 * (self.padded + 16);
         128 * entries + warps * ring.max(self.columns * (4 * self.padded + 16)) + heads + 16
     }
 
     /// The most warps, and then the longest strips, that leave room for two stages.
-    fn rings(&self, room: usize, invariant: bool) -> Option<Rings> {
+    fn rings(&self, room: usize, invariant: bool, chained: bool) -> Option<Rings> {
         // Warps and strips shape the order of summation.
         let deciding = Self { columns: if invariant { MOST_COLUMNS } else { self.columns }, ..*self };
-        [(WARPS, 32), (WARPS, 16), (WARPS / 2, 16), (WARPS / 4, 16)]
+        [(MOST_WARPS, 32), (WARPS, 32), (WARPS, 16), (WARPS / 2, 16), (WARPS / 4, 16)]
             .into_iter()
+            .skip(usize::from(chained || invariant))
             .flat_map(|(warps, strip)| (2..=MOST_STAGES).rev().map(move |stages| Rings { warps, strip, stages }))
             .find(|&rings| deciding.shared_bytes(rings) <= room)
     }
@@ -66,20 +72,25 @@ pub(super) fn plan(planner: &mut Planner<'_>, packed: &Packed<'_>, fused: bool) 
     let partial_bytes = units * splits * columns * (problem.head_size * 4 + 16);
     let partials = if splits > 1 { planner.scratch(DataType::U8, &[partial_bytes]).place } else { None };
 
+    // Outside the chain two blocks can land on one multiprocessor and take twice as long, unless they do not fit.
+    let chained = problem.batch * problem.tokens <= MOST_CHAINED;
+    let over_half = (target.shared_per_multiprocessor / 2).clamp(target.half_shared(), target.shared_per_block);
     let sizes = Sizes { formats, row_bytes: problem.row_bytes, head_size: problem.head_size, padded, columns };
-    let rings =
-        sizes.rings(target.half_shared(), target.batch_invariant).context("the GPU has too little shared memory")?;
+    let rings = sizes
+        .rings(target.half_shared(), target.batch_invariant, chained)
+        .context("the GPU has too little shared memory")?;
     let kernel = packed
         .encoder("packed/decode.cu", "packed_decode")
         .with("KEYS", rings.warps * rings.strip)
         .with("SOFTCAP", u8::from(problem.settings.softcap.is_some()))
         .with("COLUMNS", columns)
+        .with("WARPS", rings.warps.max(WARPS))
         .with("STRIP", rings.strip)
         .with("STAGES", rings.stages)
         .with("FUSED", u8::from(fused))
         .with("SHARED_BYTES", sizes.shared_bytes(rings));
-    let mut call = Call::new(kernel, [target.multiprocessors, 1, 1], 32 * WARPS)
-        .shared(target.half_shared())
+    let mut call = Call::new(kernel, [target.multiprocessors, 1, 1], 32 * rings.warps.max(WARPS))
+        .shared(if chained { target.half_shared() } else { over_half })
         .traffic(problem.traffic());
     call.early_reads = vec![problem.spans.buffer, Buffer::Fault];
     if fused {
@@ -106,11 +117,12 @@ mod tests {
     fn every_pair_of_formats_fits_the_smallest_gpu_and_invariance_fixes_the_order() {
         for formats in CacheFormat::ALL.into_iter().flat_map(|keys| CacheFormat::ALL.map(|values| [keys, values])) {
             for padded in [64, 128, 256] {
-                let rings = |columns| sizes(formats, padded, columns).rings(Target::SMALLEST.half_shared(), true);
+                let rings =
+                    |columns| sizes(formats, padded, columns).rings(Target::SMALLEST.half_shared(), true, columns == 4);
                 assert_eq!(rings(4).unwrap(), rings(8).unwrap());
             }
         }
-        let usual = sizes([CacheFormat::Turbo3; 2], 128, 4).rings(Target::SMALLEST.half_shared(), false).unwrap();
+        let usual = sizes([CacheFormat::Turbo3; 2], 128, 4).rings(Target::SMALLEST.half_shared(), false, true).unwrap();
         assert_eq!((usual.warps, usual.strip), (8, 32));
     }
 }
