@@ -1,25 +1,77 @@
 // The split-K tensor-core GEMV: y = x W for up to 8 tokens, at memory speed.
 //
-// Parameters: those of layout.cuh, epilogue.cuh and weight_ring.cuh; TOKENS, the most tokens; NORM; WINDOWS;
-// LATE_FILL.
+// Parameters: those of layout.cuh, epilogue.cuh and weight_ring.cuh; TOKENS, the most tokens; NORM; LATE_FILL; RELAY;
+// SIDE (side.cuh).
 //
 // A block takes a run of tiles and each warp takes one of the finest slices of K. Weights fill the 16-wide side of the
 // mma and tokens the 8-wide side. A slice is summed from zero in ascending steps, and slices are added in ascending
 // order. The rings are filled before the wait for the previous launch, since weights do not depend on it.
 //
-// With WINDOWS, x does not fit into shared memory: it passes through two buffers, once for each batch of tiles, and
-// there is no norm. Rows of x are aligned to 16 bytes and padded with zeros to a multiple of that.
+// With RELAY, a run of 3, 5, ... tiles keeps both teams busy to the end: the first team leaves its first tile halfway,
+// and the second goes on from those sums in a last turn. That needs sm_90, one batch, and slices of two units or more.
+//
+// x lies whole in shared memory. Its rows are aligned to 16 bytes and padded with zeros to a multiple of that.
 #include "linear/epilogue.cuh"
+#include "linear/side.cuh"
 #include "linear/weight_ring.cuh"
 #include "norm/rms.cuh"
 #include "ptx/mma.cuh"
 
+DEVICE bool relays(Range tiles) { return RELAY && tiles.size() % 2 && tiles.size() > 1; }
+
+// One warp's way through the weights: its slice of every other tile.
+class Walk {
+ public:
+  DEVICE Walk(const Matrix& matrix, Range slice, int team)
+      : matrix_(matrix), slice_bytes_(slice.size() * kUnitBytes), half_bytes_(slice.size() / 2 * kUnitBytes) {
+    const Range tiles = matrix.run();
+    const u8* first = matrix.tile(tiles.begin) + u32(slice.begin * kUnitBytes);
+    from_ = next_ = first + team * matrix.tile_bytes;
+    turns_ = (tiles.size() + relays(tiles) + 1 - team) / kTeams;
+    left_ = turns_ == 0 ? 0 : relays(tiles) && team == 0 ? half_bytes_ : slice_bytes_;
+    taken_over_ = relays(tiles) && team == 1 ? first + half_bytes_ : nullptr;
+  }
+
+  DEVICE bool done() const { return left_ <= 0; }
+  DEVICE int stage_bytes() const { return smaller(kStageBytes, left_); }
+
+  template <class Visit>
+  DEVICE void each_part(Visit visit) const {
+    visit(0, from_, stage_bytes());
+  }
+
+  DEVICE void advance() {
+    from_ += kStageBytes, left_ -= kStageBytes;
+    if (left_ > 0 || --turns_ == 0) return;
+    from_ = next_ += kTeams * matrix_.tile_bytes, left_ = slice_bytes_;
+    if (RELAY && turns_ == 1 && taken_over_) from_ = taken_over_, left_ -= half_bytes_;
+  }
+
+ private:
+  const Matrix& matrix_;
+  int slice_bytes_, half_bytes_, turns_, left_;
+  const u8 *from_, *next_, *taken_over_;
+};
+
+// One warp's slice of its tile of the side. It stands in for a `WeightRing`.
+struct SideWeights {
+  const Side& side;
+  int tile, units;
+  Range slice;
+  int lane;
+
+  DEVICE void fill(Range slots) const {
+    if (slots.begin == 0 && tile < side.tiles) side.prefetch(tile, units, slice, lane);
+  }
+  DEVICE bool all_requested() const { return true; }
+};
+
 struct Params {
   const T* x;
   i64 x_stride;
-  const T* gain;
   Output out;
   Matrix matrix;
+  const T* gain;
   // Without overlap, a warp that has requested the last of its own weights asks for the start of the next launch's in
   // L2.
   Matrix upcoming;
@@ -27,32 +79,36 @@ struct Params {
   // With LATE_FILL, the last slot of each ring is filled this long after the block's start, if the previous launch
   // lasts. Memory then has work while that launch drains, and its first loads do not queue behind a whole ring.
   u32 late_nanoseconds;
-  Blocking blocking;
+  int batch;   // tiles whose sums are held at once, an even number
+  int widest;  // units in the longest slice
   int k;
   float inverse_k, epsilon;
+#if SIDE
+  Output side_out;
+  Side side;
+#endif
 };
 
 constexpr int kThreads = kWarps * kWarp, kTokens = TOKENS, kTeamTokens = (kTokens + kTeams - 1) / kTeams;
-constexpr bool kNorm = NORM, kWindows = WINDOWS;
+constexpr bool kNorm = NORM;
 constexpr int kUnitChunks = kUnitInputs / kChunk;
 constexpr int kNormChunks = 4;  // of one lane, which limits a fused norm to K = 8192
 
-// Shared memory starts with this. Then come x, a row for each token and buffer, and the sums, [tile][slice][token][8].
+// Shared memory starts with this. Then come x, a row for each token, and the sums, [tile][slice][token][8].
 struct Fixed {
   Rings rings;
-  Barrier pairs[kMostSlices];  // where the two warps of a slice meet between windows
-  Barrier started, unused[7];  // `started`: the previous launch has ended
+  Barrier relays[kMostSlices];  // the first team has left its sums
+  Barrier started, unused[7];   // `started`: the previous launch has ended
   Squares squares[8];
 };
 static_assert(sizeof(Fixed) == sizeof(Rings::stages) + 896, "the host counts on this size");
 
-// One slice's window of x. The two warps that share it take the tokens in turn when they fill it.
-struct Window {
+// One slice of x. The two warps that share it take the tokens in turn when they fill it.
+struct Inputs {
   Vector* rows;
   int stride;  // in chunks; odd, so that the rows of a matrix fall into different banks
   int tokens, team, lane;
 
-  DEVICE Window buffer(int index) const { return {rows + index * tokens * stride, stride, tokens, team, lane}; }
   DEVICE int token_at(int i) const { return team + i * kTeams; }
 
   DEVICE void request(const Params& p, Range units) const {
@@ -100,7 +156,7 @@ struct Window {
     }
   }
 
-  // Where this lane points for the matrices of the window's first unit.
+  // Where this lane points for the matrices of the slice's first unit.
   DEVICE const Vector* fragments() const { return rows + smaller(lane % 8, tokens - 1) * stride + lane / 8; }
 
  private:
@@ -112,7 +168,7 @@ struct Window {
 
 // Adds the product of the ring's next stage, of kCount units, with x.
 template <int kCount>
-DEVICE void multiply(float (&sums)[4], WeightRing& ring, const Vector* fragments) {
+DEVICE void multiply_stage(float (&sums)[4], WeightRing<Walk>& ring, const Vector* fragments) {
   LaneWeights stage[kCount];
   ring.take(stage);
 #pragma unroll
@@ -126,33 +182,47 @@ DEVICE void multiply(float (&sums)[4], WeightRing& ring, const Vector* fragments
   }
 }
 
-// Continues one slice of one tile by `units` units. Between windows its sums wait in `parked`, [token][8].
-DEVICE void sum_tile(Float2* parked, bool fresh, int units, WeightRing& ring, const Window& x) {
-  const int token = x.lane % 4 * 2;
-  parked += token * 8 + x.lane / 4;
-  float sums[4] = {};
-#pragma unroll
-  for (int i = 0; i < smaller(kTokens, 2); ++i)
-    if (!fresh && token + i < x.tokens) sums[i] = parked[8 * i].x, sums[i + 2] = parked[8 * i].y;
-  const Vector* fragments = x.fragments();
+// Adds the product of the warp's next `units` units with x.
+DEVICE void multiply(float (&sums)[4], WeightRing<Walk>& ring, int units, const Vector* fragments) {
 #pragma unroll 1
   for (; units >= kStageUnits; units -= kStageUnits, fragments += kStageUnits * kUnitChunks)
-    multiply<kStageUnits>(sums, ring, fragments);
-  if (kStageUnits > 1 && units > 0) multiply<1>(sums, ring, fragments);
-#pragma unroll
-  for (int i = 0; i < smaller(kTokens, 2); ++i)
-    if (token + i < x.tokens) parked[8 * i] = {sums[i], sums[i + 2]};
+    multiply_stage<kStageUnits>(sums, ring, fragments);
+  if (kStageUnits > 1 && units > 0) multiply_stage<1>(sums, ring, fragments);
 }
 
-// Waits for the other warp of the slice. If the whole block met here, its requests would come in bursts.
-DEVICE void meet_partner(Barrier* barrier, int earlier_meetings) {
-#if NIBBLE_ARCH >= 90
-  barrier_arrive(barrier);
-  barrier_await(barrier, earlier_meetings % 2);
-#else
-  sync_block();
-#endif
+DEVICE void multiply(float (&sums)[4], const SideWeights& from, int units, const Vector* fragments) {
+#pragma unroll 1
+  for (int unit = 0; unit < units; ++unit, fragments += kUnitChunks) {
+    const SideUnit weights = from.side.load(from.tile, from.units, from.slice.begin + unit, from.lane);
+#pragma unroll
+    for (int step = 0; step < kUnitSteps; step += 2) {
+      u32 b[4];
+      load_matrices(b, fragments + 2 * step);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) mma<T>(sums, weights.steps[step + i].word, b[2 * i], b[2 * i + 1]);
+    }
+  }
 }
+
+// Where a lane's sums of one slice of one tile wait, among [token][8].
+struct Parking {
+  Float2* first;
+  int tokens;  // from the lane's first on
+
+  DEVICE Parking(Float2* sums, const Inputs& x)
+      : first(sums + x.lane % 4 * 16 + x.lane / 4), tokens(x.tokens - x.lane % 4 * 2) {}
+
+  DEVICE void store(int offset, const float (&sums)[4]) const {
+#pragma unroll
+    for (int i = 0; i < smaller(kTokens, 2); ++i)
+      if (i < tokens) first[offset + 8 * i] = {sums[i], sums[i + 2]};
+  }
+  DEVICE void load(float (&sums)[4]) const {
+#pragma unroll
+    for (int i = 0; i < smaller(kTokens, 2); ++i)
+      if (i < tokens) sums[i] = first[8 * i].x, sums[i + 2] = first[8 * i].y;
+  }
+};
 
 // The pair of outputs of a batch of tiles that falls to this thread.
 struct Item {
@@ -179,26 +249,25 @@ struct Item {
   }
 };
 
-NIBBLE_KERNEL(kThreads, NIBBLE_ARCH >= 90 ? 2 : 1) {
+// A block's whole work. `open(rings, slice, warp, lane)` gives a warp its weights.
+template <class Open>
+DEVICE void multiply_run(const Params& p, const Output& out, Range tiles, Open open) {
   const int warp = shuffle(int(threadIdx.x) / kWarp, 0), lane = threadIdx.x % kWarp;
   const int team = warp / kMostSlices, slice_index = warp % kMostSlices;
-  const int tokens = kTokens == 1 ? 1 : p.out.tokens, units = ceil_div(p.k, kUnitInputs), window = p.blocking.window;
-  const Range tiles = p.matrix.run(), slice = finest_slice(units, slice_index);
-  const auto window_at = [&](int first) {
-    return Range{slice.begin + first, smaller(slice.begin + first + window, slice.end)};
-  };
-  Fixed& fixed = *reinterpret_cast<Fixed*>(shared_memory());
+  const int tokens = kTokens == 1 ? 1 : p.out.tokens;
+  const Range slice = finest_slice(ceil_div(p.k, kUnitInputs), slice_index);
+  Fixed& fixed = *reinterpret_cast<Fixed*>(pinned_shared_memory());
   Vector* x_rows = reinterpret_cast<Vector*>(&fixed + 1);
-  const Window x = {x_rows + slice_index * window * kUnitChunks, kMostSlices * window * kUnitChunks + 1, tokens, team,
-                    lane};
-  Float2* parked = reinterpret_cast<Float2*>(x_rows + (kWindows ? 2 : 1) * tokens * x.stride);
+  const Inputs x = {x_rows + slice_index * p.widest * kUnitChunks, kMostSlices * p.widest * kUnitChunks + 1, tokens,
+                    team, lane};
+  Float2* parked = reinterpret_cast<Float2*>(x_rows + tokens * x.stride);
 
   // Before sm_90 nothing overlaps, and x goes first so that the wait for it does not take in the weights.
   constexpr bool kOverlaps = NIBBLE_ARCH >= 90;
   constexpr int kEarlySlots = kDepth - LATE_FILL;
-  if (!kOverlaps && tiles.size()) x.request(p, window_at(0));
+  if (!kOverlaps && tiles.size()) x.request(p, slice);
   const u32 entered = LATE_FILL ? nanoseconds() : 0;
-  WeightRing ring(fixed.rings, Walk(p.matrix, p.blocking, slice, team), warp, lane);
+  auto ring = open(fixed.rings, slice, warp, lane);
   ring.fill({0, kEarlySlots});  // before all else: memory stands idle until then
   release_next();
   if (kTokens == 1) preload(p);
@@ -210,7 +279,7 @@ NIBBLE_KERNEL(kThreads, NIBBLE_ARCH >= 90 ? 2 : 1) {
       gains[i] = *reinterpret_cast<const Vector*>(p.gain + input);
   }
 #if NIBBLE_ARCH >= 90
-  if (kWindows && threadIdx.x < kMostSlices) barrier_init(fixed.pairs + threadIdx.x, kTeams * kWarp);
+  if (RELAY && threadIdx.x < kMostSlices) barrier_init(fixed.relays + threadIdx.x, kWarp);
   if constexpr (LATE_FILL) {
     if (threadIdx.x == 0) barrier_init(&fixed.started, 1);
     sync_block();
@@ -220,15 +289,15 @@ NIBBLE_KERNEL(kThreads, NIBBLE_ARCH >= 90 ? 2 : 1) {
   }
   await_previous();
   if (LATE_FILL && threadIdx.x == 0) barrier_arrive(&fixed.started);
-  if (tiles.size()) x.request(p, window_at(0));
+  if (tiles.size()) x.request(p, slice);
 #else
   await_previous();
 #endif
   if (!tiles.size()) return;
 
-  Range batch = {tiles.begin, smaller(tiles.begin + p.blocking.batch, tiles.end)};
-  Addends addends = Item().addends(p.out, batch);
-  await_copies<!kOverlaps && kPrefetch ? kDepth : 0>();
+  Range batch = {tiles.begin, smaller(tiles.begin + p.batch, tiles.end)};
+  Addends addends = Item().addends(out, batch);
+  await_copies<!kOverlaps && kPrefetch && kSame<decltype(ring), WeightRing<Walk>> ? kDepth : 0>();
   if constexpr (kNorm) x.normalize(p, slice.size() * kUnitChunks, gains, fixed.squares, slice_index);
 
   bool looked_ahead = kOverlaps || !kPrefetch;
@@ -239,29 +308,46 @@ NIBBLE_KERNEL(kThreads, NIBBLE_ARCH >= 90 ? 2 : 1) {
   };
   look_ahead();
 
-  const int longest = ceil_div(units, kMostSlices);
-  for (int buffer = 0, meetings = 0; batch.size();) {
-    int first = 0;
-    do {
-      if (first) {
-        meet_partner(fixed.pairs + slice_index, meetings++);
-      } else {
-        sync_block();
-      }
-      const int next = first + window < longest ? first + window : 0;
-      if (kWindows && (next || batch.end < tiles.end)) x.buffer(buffer ^ 1).request(p, window_at(next));
-#pragma unroll 1
-      for (int tile = team; tile < batch.size(); tile += kTeams) {
-        Float2* mine = parked + (tile * kMostSlices + slice_index) * tokens * 8;
-        sum_tile(mine, first == 0, window_at(first).size(), ring, x.buffer(buffer));
-        look_ahead();
-      }
-      if constexpr (kWindows) await_copies<0>(), buffer ^= 1, first = next;
-    } while (first);
-
+  const Parking parking(parked + slice_index * tokens * 8, x);
+  while (batch.size()) {
     sync_block();
-    Item().write(p.out, batch, parked, tokens, addends);
-    batch = {batch.end, smaller(batch.end + p.blocking.batch, tiles.end)};
-    addends = Item().addends(p.out, batch);
+#pragma unroll 1
+    for (int turn = team; turn < batch.size() + relays(tiles); turn += kTeams) {
+      float sums[4] = {};
+      int tile = turn, units = slice.size();
+      const Vector* fragments = x.fragments();
+#if RELAY
+      if (turn == 0 && relays(tiles)) units /= 2;
+      if (turn == batch.size()) {
+        barrier_await(fixed.relays + slice_index, 0);
+        parking.load(sums);
+        tile = 0, fragments += units / 2 * kUnitChunks, units -= units / 2;
+      }
+#endif
+      multiply(sums, ring, units, fragments);
+      parking.store(tile * kMostSlices * tokens * 8, sums);
+#if RELAY
+      if (turn == 0) barrier_arrive(fixed.relays + slice_index);
+#endif
+      look_ahead();
+    }
+    sync_block();
+    Item().write(out, batch, parked, tokens, addends);
+    if (RELAY) break;
+    batch = {batch.end, smaller(batch.end + p.batch, tiles.end)};
+    addends = Item().addends(out, batch);
   }
+}
+
+NIBBLE_KERNEL(kThreads, NIBBLE_ARCH >= 90 ? 2 : 1) {
+#if SIDE
+  if (int(blockIdx.x) >= p.side.first_block) {
+    return multiply_run(p, p.side_out, p.side.run(), [&](Rings&, Range slice, int warp, int lane) {
+      return SideWeights{p.side, p.side.run().begin + warp / kMostSlices, ceil_div(p.k, kUnitInputs), slice, lane};
+    });
+  }
+#endif
+  multiply_run(p, p.out, p.matrix.run(), [&](Rings& rings, Range slice, int warp, int lane) {
+    return WeightRing<Walk>(rings, Walk(p.matrix, slice, warp / kMostSlices), warp, lane);
+  });
 }

@@ -50,6 +50,18 @@ struct LaneWeights {
     if constexpr (kZeroPoints) zeros = reinterpret_cast<const Words<kZeroWords>*>(unit + kZerosAt)[lane / 4];
   }
 
+  // A word that depends on each of those loads.
+  DEVICE u32 witness() const {
+    u32 mixed = 0;
+#pragma unroll
+    for (const Vector& vector : codes) mixed ^= vector.word[0];
+#pragma unroll
+    for (int i = 0; i < kUnitBlocks; i += alignof(Words<kUnitBlocks>) / 4) mixed ^= scales.word[i];
+#pragma unroll
+    for (int i = 0; i < kZeroWords; i += alignof(Words<kZeroWords>) / 4) mixed ^= zeros.word[i];
+    return mixed;
+  }
+
   // The A fragment of one step: (code - zero point) * scale, rounded once to T. `step` is known at compile time.
   DEVICE void expand(u32 (&a)[4], int step) const {
     if constexpr (kDense) {

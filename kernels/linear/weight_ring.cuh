@@ -1,7 +1,7 @@
-// A warp's private ring of weight stages in shared memory, and the order in which the GEMV walks its weights.
+// A warp's private ring of weight stages in shared memory, and how the GEMVs deal a matrix to their blocks.
 //
-// Parameters: DEPTH (stages), STAGE_UNITS, PREFETCH. With PREFETCH a stage is requested as soon as its slot is free;
-// without, when it is needed. From sm_90 on a stage is one bulk copy; before, the lanes copy it.
+// Parameters: TEAMS, DEPTH (stages), STAGE_UNITS, PREFETCH. With PREFETCH a stage is requested as soon as its slot is
+// free; without, when it is needed. From sm_90 on stages come as bulk copies; before, the lanes copy them.
 #pragma once
 
 #include "linear/layout.cuh"
@@ -12,18 +12,18 @@ constexpr bool kPrefetch = PREFETCH;
 constexpr int kDepth = DEPTH, kStageUnits = STAGE_UNITS, kStageBytes = kStageUnits * kUnitBytes;
 
 // A team has a warp for each slice. The teams take the tiles of a block in turn.
-constexpr int kTeams = 2, kWarps = kTeams * kMostSlices;
+constexpr int kTeams = TEAMS, kWarps = kTeams * kMostSlices;
 
 // A packed matrix, dealt to the blocks in runs of tiles.
 struct Matrix {
   const u8* weights;
   u32 tile_bytes;
   int block_tiles, longer_runs;  // the first `longer_runs` blocks have one tile more
-  int unused;
+  int tiles;                     // blocks whose run would start beyond them have none
 
   DEVICE Range run() const {
     const int block = blockIdx.x, begin = block * block_tiles + smaller(block, longer_runs);
-    return {begin, begin + block_tiles + (block < longer_runs)};
+    return {smaller(begin, tiles), smaller(begin + block_tiles + (block < longer_runs), tiles)};
   }
   DEVICE const u8* tile(int index) const { return weights + u64(u32(index)) * tile_bytes; }
 
@@ -35,58 +35,15 @@ struct Matrix {
   }
 };
 
-// A block works on `batch` tiles at a time, an even number, and holds `window` units of each slice of x at a time.
-struct Blocking {
-  int batch, window;
-};
-
-// One warp's way through the weights: by batch, then by window, then by tile, then by stage.
-class Walk {
- public:
-  const u8* from;
-
-  DEVICE Walk(const Matrix& matrix, const Blocking& blocking, Range slice, int team)
-      : matrix_(matrix), blocking_(blocking), slice_(slice), end_(matrix.run().end) {
-    first_ = tile_ = slice.size() ? matrix.run().begin + team : end_;
-    batch_end_ = smaller(first_ + blocking.batch, end_);
-    window_ = slice.begin;
-    open_tile();
-  }
-
-  DEVICE bool done() const { return tile_ >= end_; }
-  DEVICE int stage_bytes() const { return smaller(kStageBytes, bytes_left_); }
-
-  DEVICE void advance() {
-    from += kStageBytes, bytes_left_ -= kStageBytes;
-    if (bytes_left_ > 0) return;
-    if ((tile_ += kTeams) >= batch_end_) {
-      if ((window_ += blocking_.window) >= slice_.end) {
-        window_ = slice_.begin, first_ += blocking_.batch;
-        batch_end_ = smaller(first_ + blocking_.batch, end_);
-      }
-      tile_ = first_;
-    }
-    open_tile();
-  }
-
- private:
-  DEVICE void open_tile() {
-    from = matrix_.tile(tile_) + u32(window_ * kUnitBytes);
-    bytes_left_ = smaller(blocking_.window, slice_.end - window_) * kUnitBytes;
-  }
-
-  const Matrix& matrix_;
-  const Blocking& blocking_;
-  Range slice_;
-  int end_, first_, batch_end_, window_, tile_, bytes_left_;
-};
-
 struct Rings {
   u8 stages[kWarps][kDepth][kStageBytes];
   Barrier barriers[kWarps][4];
   static_assert(kDepth <= 4, "the host counts on this size");
 };
 
+// A Walk gives the stages in order. It has done(), stage_bytes(), advance(), and each_part(visit), which calls
+// visit(offset in the stage, source, bytes) for each contiguous part of the stage.
+template <class Walk>
 class WeightRing {
  public:
   DEVICE WeightRing(Rings& rings, Walk walk, int warp, int lane)
@@ -111,35 +68,46 @@ class WeightRing {
   // Moves the next stage, of kCount units, into registers and frees its slot.
   template <int kCount>
   DEVICE void take(LaneWeights (&stage)[kCount]) {
-    const int slot = taken_ % kDepth;
+    const int slot = next_;
     if constexpr (!kPrefetch) request(slot);
 #if NIBBLE_ARCH >= 90
-    barrier_await(barriers_ + slot, taken_ / kDepth % 2);
+    barrier_await(barriers_ + slot, parity_);
 #else
     await_copies<kDepth - 1>();
     sync_warp();
 #endif
 #pragma unroll
     for (int u = 0; u < kCount; ++u) stage[u].load(slots_ + slot * kStageBytes + u * kUnitBytes, lane_);
+#if NIBBLE_ARCH >= 90
+    // The copy engine does not queue behind these loads, and a neighbouring block's traffic can hold them up for longer
+    // than the refill takes.
+    u32 mixed = 0;
+#pragma unroll
+    for (const LaneWeights& unit : stage) mixed ^= unit.witness();
+    await_loaded(mixed);
+#endif
     sync_warp();
     if constexpr (kPrefetch) request(slot);
-    ++taken_;
+    if (++next_ == kDepth) next_ = 0, parity_ ^= 1;
   }
 
  private:
   DEVICE void request(int slot) {
     if (!walk_.done()) {
       u8* to = slots_ + slot * kStageBytes;
-      const int bytes = walk_.stage_bytes();
 #if NIBBLE_ARCH >= 90
       if (elect_one()) {
-        barrier_arrive_expecting(barriers_ + slot, bytes);
-        copy_bulk(to, walk_.from, bytes, barriers_ + slot, streaming_policy());
+        barrier_arrive_expecting(barriers_ + slot, walk_.stage_bytes());
+        walk_.each_part([&](int offset, const u8* from, int bytes) {
+          copy_bulk(to + offset, from, bytes, barriers_ + slot, streaming_policy());
+        });
       }
 #else
+      walk_.each_part([&](int offset, const u8* from, int bytes) {
 #pragma unroll
-      for (int at = 0; at < kStageBytes; at += kWarp * 16)
-        if (at + lane_ * 16 < bytes) copy_async(to + at + lane_ * 16, walk_.from + at + lane_ * 16);
+        for (int at = 0; at < kStageBytes; at += kWarp * 16)
+          if (at + lane_ * 16 < bytes) copy_async(to + offset + at + lane_ * 16, from + at + lane_ * 16);
+      });
 #endif
       walk_.advance();
     }
@@ -151,6 +119,6 @@ class WeightRing {
   u8* slots_;
   Barrier* barriers_;
   Walk walk_;
-  int lane_;
-  u32 taken_ = 0;
+  int lane_, next_ = 0;
+  u32 parity_ = 0;
 };

@@ -57,6 +57,11 @@ DEVICE u32 take_ticket(u32* counter) {
   return earlier;
 }
 
+// Makes the warp wait for the loads that `mixed` was computed from. The instruction behind the test does nothing.
+DEVICE void await_loaded(u32 mixed) {
+  asm volatile("{.reg .pred rare; setp.eq.u32 rare, %0, 0x9e3779b9; @rare nanosleep.u32 0;}" ::"r"(mixed) : "memory");
+}
+
 DEVICE void fence_system() { __threadfence_system(); }
 
 // Hides where a value comes from, so that what follows from it is not hoisted out of a loop and held in registers.

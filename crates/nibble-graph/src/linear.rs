@@ -1,6 +1,6 @@
 //! The internal `Linear` node: a product with constant weights, and whatever is fused around it.
 //!
-//! Its inputs are `[x, residual?]`, its one output is `y`, and its attribute `linear` holds a [`Linear`]. With T the
+//! Its inputs are `[x, residual?]`, its outputs are `[y, side?]`, and its attribute `linear` holds a [`Linear`]. With T the
 //! type of `x` (fp16 or bf16), and every line rounded to T as the separate nodes would round it:
 //!
 //! ```text
@@ -17,13 +17,17 @@ use crate::ValueId;
 pub struct Linear {
     pub k: usize,
     pub format: WeightFormat,
-    /// Whether the model's own nodes had N > 2 K. The order of summation may follow this, so fusion preserves it.
+    /// Whether one of the model's own products of `x` had N > 2 K. The order of summation may follow this, so fusion
+    /// preserves it.
     pub wide: bool,
     /// Either all parts have zero points or none has. Biases are independent.
     pub parts: Vec<LinearPart>,
     pub norm: Option<Norm>,
     /// Needs exactly two parts of equal width, and no residual.
     pub gate: Option<Activation>,
+    /// A narrow dense product of the same `x`, after the norm, which gives the second output. Neither product has a
+    /// gate or a residual then.
+    pub side: Option<Box<Linear>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

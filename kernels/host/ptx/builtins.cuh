@@ -52,6 +52,8 @@ DEVICE u32 atomic_cycle(u32* counter, u32 last) {
 DEVICE u32 atomic_exchange(u32* word, u32 value) { return __atomic_exchange_n(word, value, __ATOMIC_SEQ_CST); }
 DEVICE u32 take_ticket(u32* counter) { return atomic_add(counter, 1); }
 
+DEVICE void await_loaded(u32) {}
+
 DEVICE void fence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 
 DEVICE int opaque(int value) { return value; }

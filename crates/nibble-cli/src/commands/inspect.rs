@@ -125,6 +125,7 @@ fn describe(node: &Node<'_>) -> String {
         linear.parts.iter().any(|part| part.bias.is_some()).then_some("bias"),
         linear.gate.map(|gate| if gate == Activation::Silu { "SiLU gate" } else { "GELU gate" }),
         node.input(1).map(|_| "residual"),
+        linear.side.as_ref().map(|_| "narrow dense matmul"),
     ];
     stages.into_iter().flatten().collect::<Vec<_>>().join(" + ")
 }

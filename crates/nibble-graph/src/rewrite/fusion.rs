@@ -2,7 +2,7 @@
 
 use super::site::{Site, described, description, either_order, plain_linear};
 use crate::schema::INDICES;
-use crate::{Attribute, Attributes, Constant, INTERNAL_DOMAIN, Linear, Node, Norm};
+use crate::{Attribute, Attributes, Constant, INTERNAL_DOMAIN, Linear, Node, Norm, WeightFormat};
 
 /// Add of a constant `[N]`.
 pub(super) fn bias<'a>(site: &mut Site<'_, 'a>) -> Option<Vec<Node<'a>>> {
@@ -65,15 +65,51 @@ pub(super) fn residual<'a>(site: &mut Site<'_, 'a>) -> Option<Vec<Node<'a>>> {
     })
 }
 
+/// A narrow dense projection joins a quantised one of the same input. The site is the earlier of the two.
+pub(super) fn side<'a>(site: &mut Site<'_, 'a>) -> Option<Vec<Node<'a>>> {
+    const MOST_SIDE_ROWS: usize = 256;
+    let (nodes, input) = (&site.graph.nodes, site.node().input(0));
+    let k = plain_linear(site.node())?.k;
+    let find = |dense: bool| {
+        (site.at..nodes.len()).filter(|&index| nodes[index].input(0) == input).find_map(|index| {
+            let linear = plain_linear(&nodes[index]).filter(|linear| linear.k == k)?;
+            let rows: usize = linear.parts.iter().map(|part| part.n).sum();
+            let suits = if matches!(linear.format, WeightFormat::Dense { .. }) {
+                dense && rows <= MOST_SIDE_ROWS
+            } else {
+                !dense
+            };
+            suits.then(|| (index, linear.clone()))
+        })
+    };
+    let ((main_at, main), (side_at, side)) = (find(false)?, find(true)?);
+    // A launch can check only one output against its input, so the other must not lie in the caller's memory.
+    if main_at.min(side_at) != site.at || site.graph.outputs.contains(&nodes[side_at].output(0)?) {
+        return None;
+    }
+    let linear = Linear { side: Some(Box::new(side)), ..main };
+    let mut fused = described(&nodes[main_at].name, "Linear", &[input?], nodes[main_at].output(0)?, linear);
+    fused.outputs = [main_at, side_at].map(|index| site.graph.nodes[index].outputs[0].take()).into();
+    Some(vec![fused])
+}
+
+fn is_rms_norm(node: &Node<'_>) -> bool {
+    node.is("", "SimplifiedLayerNormalization") || node.is("", "RMSNormalization")
+}
+
+/// The Shape of an RMS norm's output is that of its input, so it need not keep the norm from being fused.
+pub(super) fn shape_of_norm<'a>(site: &mut Site<'_, 'a>) -> Option<Vec<Node<'a>>> {
+    let shape = site.node_of("", "Shape")?;
+    let norm = site.producer(shape.input(0)?).filter(|norm| is_rms_norm(norm) && norm.output(0) == shape.input(0))?;
+    Some(vec![Node { inputs: vec![norm.input(0)], ..shape.clone() }])
+}
+
 /// An RMS norm that only one `Linear` reads.
 pub(super) fn norm<'a>(site: &mut Site<'_, 'a>) -> Option<Vec<Node<'a>>> {
     let node = site.node();
     let linear = description(node, "Linear").filter(|linear| linear.norm.is_none())?;
     let normed = node.input(0)?;
-    let norm = site.private_producer(normed, 1)?;
-    if !norm.is("", "SimplifiedLayerNormalization") && !norm.is("", "RMSNormalization") {
-        return None;
-    }
+    let norm = site.private_producer(normed, 1).filter(|norm| is_rms_norm(norm))?;
     let (input, gain, attributes) = (norm.input(0)?, norm.input(1)?, Attributes::of(norm));
     let epsilon = attributes.float("epsilon", 1e-5).ok()?;
     let ordinary = site.is_last_axis(input, attributes.int("axis", -1).ok()?)
@@ -84,7 +120,8 @@ pub(super) fn norm<'a>(site: &mut Site<'_, 'a>) -> Option<Vec<Node<'a>>> {
         && [input, gain].iter().all(|&id| site.graph[id].dtype == site.graph[normed].dtype);
     let inputs: Vec<_> = [input].into_iter().chain(node.input(1)).collect();
     let fused = Linear { norm: Some(Norm { gain, epsilon }), ..linear.clone() };
-    ordinary.then_some(vec![described(&node.name, "Linear", &inputs, node.output(0)?, fused)])
+    let fused = described(&node.name, "Linear", &inputs, node.output(0)?, fused);
+    ordinary.then_some(vec![Node { outputs: node.outputs.clone(), ..fused }])
 }
 
 /// ReduceSum, Sub of one constant, and Cast, all on integers, become the internal `ReduceSum`. Beyond ONNX's attributes

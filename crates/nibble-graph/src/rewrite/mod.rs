@@ -44,12 +44,22 @@ pub fn lower(graph: &mut Graph<'_>, pack_dense: bool) -> Result<()> {
     ] {
         apply(graph, rule);
     }
+    weights::share_width(graph);
     Ok(())
 }
 
 /// Merges the nodes of a lowered graph into fewer launches. No result changes by a bit.
 pub fn fuse(graph: &mut Graph<'_>) {
-    for rule in [fusion::bias, gate::gate, fusion::siblings, fusion::residual, fusion::norm, fusion::mask_sum] {
+    for rule in [
+        fusion::bias,
+        gate::gate,
+        fusion::siblings,
+        fusion::residual,
+        fusion::side,
+        fusion::shape_of_norm,
+        fusion::norm,
+        fusion::mask_sum,
+    ] {
         apply(graph, rule);
     }
 }

@@ -98,8 +98,9 @@ pub(super) fn description<'n>(node: &'n Node<'_>, op_type: &str) -> Option<&'n L
 
 /// The description of a `Linear` with nothing fused around it but biases.
 pub(super) fn plain_linear<'n>(node: &'n Node<'_>) -> Option<&'n Linear> {
-    description(node, "Linear")
-        .filter(|linear| linear.norm.is_none() && linear.gate.is_none() && node.inputs.len() == 1)
+    description(node, "Linear").filter(|linear| {
+        linear.norm.is_none() && linear.gate.is_none() && linear.side.is_none() && node.inputs.len() == 1
+    })
 }
 
 /// A `Linear` or `Lookup` node.

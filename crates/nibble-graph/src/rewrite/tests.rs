@@ -130,6 +130,28 @@ fn a_decoder_layer_becomes_four_linears_around_its_attention() {
 }
 
 #[test]
+fn a_deltanet_layers_projections_become_one_linear() {
+    let mut b = Builder::default();
+    let (x, gain) = (b.input(F16), b.zeros(F16, &[K]));
+    let normed = b.op("SimplifiedLayerNormalization", &[x, gain], &[]);
+    let shape = b.op("Shape", &[normed], &[]);
+    let narrow = [4, 4].map(|n| {
+        let weight = b.zeros(F16, &[K, n]);
+        b.op("MatMul", &[normed, weight], &[])
+    });
+    // Only the first is wide by itself.
+    let [mixed, z] = [4 * K, K].map(|n| b.project(normed, n));
+
+    let graph = b.fused(&[mixed, z, narrow[0], narrow[1], shape]);
+    assert_eq!(operators(&graph), "Shape Linear Split Split");
+    assert_eq!([0, 1].map(|index| graph.nodes[index].input(0)), [Some(x); 2]);
+    let fused = linear(&graph, 1);
+    assert!(fused.norm.is_some() && fused.wide);
+    assert_eq!([fused.parts.len(), fused.side.as_ref().unwrap().parts.len()], [2, 2]);
+    assert_eq!(graph.nodes[2].input(0), graph.nodes[1].output(1));
+}
+
+#[test]
 fn values_that_others_read_are_not_fused_away() {
     let mut b = Builder::default();
     let (x, gain) = (b.input(F16), b.zeros(F16, &[K]));

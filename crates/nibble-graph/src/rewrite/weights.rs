@@ -1,17 +1,30 @@
 //! Rules that turn products with constant weights into `Linear`.
 
-use super::site::{Site, described};
+use std::collections::HashSet;
+
+use super::site::{Site, described, description};
 use crate::schema::{Gemm, MatMulNBits};
-use crate::{DataType, Linear, LinearPart, MICROSOFT_DOMAIN, Node, ValueId, WeightFormat};
+use crate::{Attribute, DataType, Graph, Linear, LinearPart, MICROSOFT_DOMAIN, Node, ValueId, WeightFormat};
 
 impl Linear {
     pub(super) fn of_one_part(k: usize, format: WeightFormat, part: LinearPart) -> Self {
-        Self { k, format, wide: part.n > 2 * k, parts: vec![part], norm: None, gate: None }
+        Self { k, format, wide: part.n > 2 * k, parts: vec![part], norm: None, gate: None, side: None }
     }
 
     pub(super) fn dense(weight: ValueId, k: usize, n: usize, transposed: bool) -> Self {
         let part = LinearPart { n, weight, scales: None, zero_points: None, bias: None };
         Self::of_one_part(k, WeightFormat::Dense { transposed }, part)
+    }
+}
+
+/// Makes the products of one input all wide if one is, so that they can be fused.
+pub(super) fn share_width(graph: &mut Graph<'_>) {
+    let is_wide = |node: &&Node<'_>| description(node, "Linear").is_some_and(|linear| linear.wide);
+    let inputs: HashSet<_> = graph.nodes.iter().filter(is_wide).map(|node| node.input(0)).collect();
+    for node in graph.nodes.iter_mut().filter(|node| inputs.contains(&node.input(0))) {
+        if let Some(Attribute::Linear(linear)) = node.attributes.get_mut("linear") {
+            linear.wide = true;
+        }
     }
 }
 

@@ -139,7 +139,11 @@ impl Gemm {
                 strides: vec![product.x_stride as u64 * 2, (tokens * product.x_stride) as u64 * 2],
                 tile: vec![64, piece_tokens as u32, 1],
             };
-            let call = Call::new(kernel, [pieces.min(target.multiprocessors), 1, 1], self.warps * 32 + feeder);
+            // Where memory is the limit, equal waves on fewer multiprocessors are quicker than a last wave of a few pieces.
+            let waves = pieces.div_ceil(target.multiprocessors);
+            let equal_waves = tokens <= 32 && !weights.layout.is_dense();
+            let blocks = if equal_waves { pieces.div_ceil(waves) } else { pieces.min(target.multiprocessors) };
+            let call = Call::new(kernel, [blocks, 1, 1], self.warps * 32 + feeder);
             // More than half of the shared memory, so that no multiprocessor gets two blocks while another has none.
             let shared = (ring + stages * 16).max(target.shared_per_multiprocessor / 2);
             let call = call.shared(shared).arg(Arg::TensorMap { place: product.x, map });

@@ -1,27 +1,39 @@
-//! The few-token kernel, `kernels/linear/gemv.cu`: how its shared memory is divided, and its launch.
+//! The few-token kernels, `kernels/linear/gemv*.cu`: which of them serves, how its shared memory is divided, and its
+//! launch.
+
+use nibble_device::KernelSpec;
 
 use super::layout::{MOST_SLICES, Packed, UNIT_INPUTS};
 use super::{Gain, Product};
 use crate::{Call, Target};
 
 const MOST_TOKENS: usize = 8;
-const WARPS: usize = 2 * MOST_SLICES;
 /// A lane keeps its share of the gain in registers.
 const MOST_NORM_INPUTS: usize = 8192;
 /// How much of the next launch's weights each block asks for in L2, where launches do not overlap.
 const UPCOMING_BYTES: usize = 48 << 10;
-/// Barriers and sums of squares.
-const FIXED_BYTES: usize = 896;
+/// The tiles of a side that one block takes.
+const SIDE_TILES: usize = 2;
+/// The bytes of one token's sums for one tile.
+const SUM_BYTES: usize = MOST_SLICES * 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Gemv {
+    x: Inputs,
     /// Stages in a warp's ring.
     depth: usize,
     stage_units: usize,
-    /// Tiles whose sums are held at once.
-    batch: usize,
-    /// Units of each slice of x that are held at once; `None` for all.
-    window: Option<usize>,
+    /// The blocks that take the matrix. Any others take the side's.
+    blocks: usize,
+}
+
+/// Where x is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Inputs {
+    /// Whole in shared memory, beside the sums of a batch of this many tiles.
+    Resident { batch: usize },
+    /// It passes through this many buffers of one unit for each warp.
+    Streamed { buffers: usize },
 }
 
 /// The token count that a kernel is compiled for.
@@ -31,40 +43,76 @@ fn token_class(tokens: usize) -> usize {
 
 impl Gemv {
     /// `None` if there are too many tokens.
-    pub fn choose(target: &Target, weights: &Packed, tokens: usize) -> Option<Self> {
+    pub fn choose(target: &Target, weights: &Packed, side: Option<Packed>, tokens: usize) -> Option<Self> {
         if tokens > MOST_TOKENS {
             return None;
         }
-        let slice = weights.units().div_ceil(MOST_SLICES);
-        let block_tiles = weights.tiles().div_ceil(target.multiprocessors).next_multiple_of(2);
+        // The two products share the kernel's epilogue.
+        let side = side.filter(|side| side.rows.is_multiple_of(2) && weights.rows.is_multiple_of(2));
+        let side_blocks = side.map(|side| side.tiles().div_ceil(SIDE_TILES));
+        let blocks =
+            target.multiprocessors - side_blocks.filter(|blocks| 4 * blocks <= target.multiprocessors).unwrap_or(0);
+        Self::resident(target, weights, tokens, blocks).or_else(|| Self::streamed(target, weights, blocks))
+    }
+
+    fn resident(target: &Target, weights: &Packed, tokens: usize, blocks: usize) -> Option<Self> {
+        const WARPS: usize = 2 * MOST_SLICES;
+        /// Barriers and sums of squares.
+        const FIXED_BYTES: usize = 896;
         // Each pair of outputs in a batch needs a thread of its own.
-        let most_batch = block_tiles.min(WARPS * 32 / 8 / token_class(tokens));
-        let fit = |window: Option<usize>, (depth, stage_units): (usize, usize), least_batch: usize| {
-            let row = MOST_SLICES * window.unwrap_or(slice) * UNIT_INPUTS * 2 + 16;
-            let x = tokens * row * if window.is_some() { 2 } else { 1 };
+        let most_batch = weights.tiles().div_ceil(blocks).next_multiple_of(2).min(WARPS * 32 / 8 / token_class(tokens));
+        let x_bytes = tokens * (weights.units().next_multiple_of(MOST_SLICES) * UNIT_INPUTS * 2 + 16);
+        // As (depth, stage units), the best first.
+        let rings: &[_] = if weights.layout.is_dense() { &[(1, 1)] } else { &[(2, 2), (3, 1), (2, 1)] };
+        rings.iter().find_map(|&(depth, stage_units)| {
             let rings = WARPS * depth * stage_units * weights.layout.unit_bytes();
-            let left = target.half_shared().checked_sub(FIXED_BYTES + x + rings)?;
-            let batch = most_batch.min(left / (MOST_SLICES * tokens * 64) / 2 * 2);
-            (batch >= least_batch).then_some(Self { depth, stage_units, batch, window })
-        };
-        let whole = |rings: &[_]| rings.iter().find_map(|&ring| fit(None, ring, 2));
-        let windowed = |windows: &[usize], rings: &[_], least_batch| {
-            let windows = windows.iter().filter(|&&window| window < slice);
-            rings.iter().find_map(|&ring| windows.clone().find_map(|&window| fit(Some(window), ring, least_batch)))
-        };
-        // Rings as (depth, stage units), the best first. Every batch reads x through the windows again, so large batches
-        // come before deep rings there.
-        let rings = &[(2, 2), (3, 1), (2, 1)];
-        whole(rings)
-            .or_else(|| windowed(&[8, 4, 2], rings, most_batch.min(6)))
-            .or_else(|| windowed(&[1], rings, most_batch.min(6)))
-            .or_else(|| whole(&[(1, 1)]))
-            .or_else(|| windowed(&[2, 1], &[(1, 1)], 2))
+            let left = target.half_shared().checked_sub(FIXED_BYTES + x_bytes + rings)?;
+            let batch = most_batch.min(left / (tokens * SUM_BYTES) / 2 * 2);
+            (batch > 0).then_some(Self { x: Inputs::Resident { batch }, depth, stage_units, blocks })
+        })
+    }
+
+    fn streamed(target: &Target, weights: &Packed, blocks: usize) -> Option<Self> {
+        // As many units as a lane's registers hold.
+        let group = (16 / weights.layout.bits).min(3);
+        // As (depth, stage units, buffers), the best first.
+        let shapes = [(3, group, 1), (2, group, 2), (2, group, 1), (3, 1, 1)];
+        shapes.into_iter().filter(|&(.., buffers)| buffers == 1 || target.arch >= 90).find_map(
+            |(depth, stage_units, buffers)| {
+                let gemv = Self { x: Inputs::Streamed { buffers }, depth, stage_units, blocks };
+                (gemv.streamed_bytes(weights, depth, buffers) <= target.half_shared()).then_some(gemv)
+            },
+        )
+    }
+
+    /// The size of `gemv_streamed.cu`'s `Shared`.
+    fn streamed_bytes(self, weights: &Packed, depth: usize, buffers: usize) -> usize {
+        let ring = depth * self.stage_units * weights.layout.unit_bytes() + 32;
+        MOST_SLICES * (ring + buffers * MOST_TOKENS * (UNIT_INPUTS * 2 + 16))
+            + self.stage_units * MOST_TOKENS * SUM_BYTES
+    }
+
+    pub fn takes_side(self, target: &Target) -> bool {
+        self.blocks < target.multiprocessors
+    }
+
+    pub fn streams(self) -> bool {
+        matches!(self.x, Inputs::Streamed { .. })
     }
 
     /// Whether the kernel can apply a norm to x itself.
     pub fn can_normalize(self, weights: &Packed) -> bool {
-        self.window.is_none() && weights.k <= MOST_NORM_INPUTS && weights.k.is_multiple_of(8)
+        !self.streams() && weights.k <= MOST_NORM_INPUTS && weights.k.is_multiple_of(8)
+    }
+
+    fn teams(self) -> usize {
+        if self.streams() { 1 } else { 2 }
+    }
+
+    /// Whether the two teams of a block share a tile where its run is odd.
+    fn relays(self, target: &Target, weights: &Packed, batch: usize) -> bool {
+        let longest = weights.tiles().div_ceil(self.blocks);
+        target.arch >= 90 && (3..=batch).contains(&longest) && longest % 2 == 1 && weights.units() >= 2 * MOST_SLICES
     }
 
     /// When to fill the rings' last slots, in nanoseconds: shortly before the previous product can have ended. It pays
@@ -72,52 +120,84 @@ impl Gemv {
     fn late_fill(self, target: &Target, product: &Product, previous: Option<&Packed>) -> Option<usize> {
         const EARLIEST: usize = 2500;
         const LEAD: usize = 700;
-        let rings =
-            target.multiprocessors * WARPS * self.depth * self.stage_units * product.weights.layout.unit_bytes();
+        let warps = target.multiprocessors * self.teams() * MOST_SLICES;
+        let rings = warps * self.depth * self.stage_units * product.weights.layout.unit_bytes();
         let pays =
             target.overlaps() && product.tokens == 1 && self.depth > 1 && product.weights.bytes() * 10 >= rings * 9;
         let previous_time = previous.map_or(0, Packed::bytes).checked_div(target.memory_bytes_per_ns).unwrap_or(0);
         pays.then_some(previous_time.saturating_sub(LEAD).max(EARLIEST))
     }
 
-    /// `neighbours` are the weights of the step's previous product and of its next.
+    /// Appends a `Matrix` of `weight_ring.cuh`, dealt to this many blocks. Where launches overlap, equal runs that leave a
+    /// few blocks idle are quicker than runs of two lengths.
+    fn append_matrix(self, target: &Target, call: Call, matrix: Option<&Packed>, blocks: usize) -> Call {
+        let (tiles, tile_bytes) = matrix.map_or((0, 0), |matrix| (matrix.tiles(), matrix.tile_bytes()));
+        let (longest, least_busy_tenths) = (tiles.div_ceil(blocks), if self.streams() { 8 } else { 9 });
+        let equal = target.overlaps() && 10 * tiles >= least_busy_tenths * longest * blocks;
+        let (block_tiles, longer_runs) = if equal { (longest, 0) } else { (tiles / blocks, tiles % blocks) };
+        call.reads(matrix.map(Packed::place)).int(tile_bytes).int(block_tiles).int(longer_runs).int(tiles)
+    }
+
+    /// `neighbours` are the weights of the launch ahead, if that is a product, and of the step's next product.
     pub fn call(
         self,
         target: &Target,
         product: &Product,
+        side: Option<&Product>,
         gain: Option<Gain>,
         neighbours: [Option<&Packed>; 2],
     ) -> Call {
-        let (weights, blocks, [previous, upcoming]) = (&product.weights, target.multiprocessors, neighbours);
-        let late = self.late_fill(target, product, previous);
-        let kernel = product
-            .kernel("linear/gemv.cu", if target.prefetch { "gemv_splitk_pf" } else { "gemv_splitk" })
-            .with("PREFETCH", u8::from(target.prefetch))
-            .with("DEPTH", if target.prefetch { self.depth } else { 1 })
-            .with("STAGE_UNITS", self.stage_units)
-            .with("TOKENS", token_class(product.tokens))
-            .with("LATE_FILL", u8::from(late.is_some()))
-            .with("WINDOWS", u8::from(self.window.is_some()))
-            .with("NORM", u8::from(gain.is_some()));
-        let call = Call::new(kernel, [blocks, 1, 1], WARPS * 32)
-            .shared(target.half_shared())
-            .traffic(product.traffic())
-            .reads_vectors(product.x)
-            .long(product.x_stride)
-            .reads(gain.map(|gain| gain.place));
-        let append_matrix = |call: Call, matrix: Option<&Packed>| {
-            let (tiles, tile_bytes) = matrix.map_or((0, 0), |matrix| (matrix.tiles(), matrix.tile_bytes()));
-            call.reads(matrix.map(Packed::place)).int(tile_bytes).int(tiles / blocks).int(tiles % blocks).int(0)
+        let (weights, [previous, upcoming]) = (&product.weights, neighbours);
+        let depth = if target.prefetch { self.depth } else { 1 };
+        let kernel = |source| {
+            product
+                .kernel(source, if target.prefetch { "gemv_splitk_pf" } else { "gemv_splitk" })
+                .with("PREFETCH", u8::from(target.prefetch))
+                .with("TEAMS", self.teams())
+                .with("DEPTH", depth)
+                .with("STAGE_UNITS", self.stage_units)
+                .with("SIDE", u8::from(side.is_some()))
         };
-        [Some(weights), upcoming]
-            .into_iter()
-            .fold(product.append_output(call), append_matrix)
-            .int(UPCOMING_BYTES)
-            .int(late.unwrap_or(0))
-            .int(self.batch)
-            .int(self.window.unwrap_or(weights.units().div_ceil(MOST_SLICES)))
-            .int(weights.k)
-            .float(1.0 / weights.k as f32)
-            .float(gain.map_or(0.0, |gain| gain.epsilon))
+        let start = |kernel: KernelSpec| {
+            let call = Call::new(kernel, [target.multiprocessors, 1, 1], self.teams() * MOST_SLICES * 32)
+                .shared(target.half_shared())
+                .traffic(product.traffic() + side.map_or(0, Product::traffic))
+                .reads_vectors(product.x)
+                .long(product.x_stride);
+            self.append_matrix(target, product.append_output(call), Some(weights), self.blocks)
+        };
+        let call = match self.x {
+            Inputs::Resident { batch } => {
+                let late = self.late_fill(target, product, previous);
+                let kernel = kernel("linear/gemv.cu")
+                    .with("TOKENS", token_class(product.tokens))
+                    .with("LATE_FILL", u8::from(late.is_some()))
+                    .with("RELAY", u8::from(self.relays(target, weights, batch)))
+                    .with("NORM", u8::from(gain.is_some()));
+                self.append_matrix(
+                    target,
+                    start(kernel).reads(gain.map(|gain| gain.place)),
+                    upcoming,
+                    target.multiprocessors,
+                )
+                .int(UPCOMING_BYTES)
+                .int(late.unwrap_or(0))
+                .int(batch)
+                .int(weights.units().div_ceil(MOST_SLICES))
+                .int(weights.k)
+                .float(1.0 / weights.k as f32)
+                .float(gain.map_or(0.0, |gain| gain.epsilon))
+            }
+            Inputs::Streamed { buffers } => {
+                let kernel = kernel("linear/gemv_streamed.cu").with("X_DEPTH", buffers);
+                start(kernel.with("SHARED_BYTES", self.streamed_bytes(weights, depth, buffers))).int(weights.k)
+            }
+        };
+        let Some(side) = side else { return call };
+        let apart = call.apart;
+        Call {
+            apart,
+            ..side.append_output(call).reads(side.weights.place()).int(self.blocks).int(side.weights.tiles())
+        }
     }
 }

@@ -29,12 +29,28 @@ struct LinearOp {
     linear: Linear,
     dtype: DataType,
     has_residual: bool,
+    /// Whether x comes straight from another `Linear`.
+    follows_product: bool,
     loaded: Option<Loaded>,
 }
 
-struct Loaded {
+/// The weights and the bias of one product.
+#[derive(Clone, Copy)]
+struct Matrix {
     weights: Packed,
     bias: Option<Place>,
+}
+
+impl Matrix {
+    fn load(store: &mut WeightStore, graph: &Graph<'_>, linear: &Linear, dtype: DataType) -> Result<Self> {
+        let weights = store.packed(graph, linear, dtype)?;
+        Ok(Self { weights, bias: pack::pack_bias(store, graph, linear, weights.rows)? })
+    }
+}
+
+struct Loaded {
+    main: Matrix,
+    side: Option<Matrix>,
     gain: Option<Gain>,
     sequence: Sequence,
     position: usize,
@@ -56,7 +72,9 @@ struct Product {
 
 pub(crate) fn parse(graph: &Graph<'_>, node: &Node<'_>) -> Result<Box<dyn Op>> {
     let (linear, dtype) = describe(graph, node)?;
-    Ok(Box::new(LinearOp { linear, dtype, has_residual: node.input(1).is_some(), loaded: None }))
+    let gives_x = |other: &Node<'_>| other.output(0) == node.input(0) && other.op_type == node.op_type;
+    let (has_residual, follows_product) = (node.input(1).is_some(), graph.nodes.iter().any(gives_x));
+    Ok(Box::new(LinearOp { linear, dtype, has_residual, follows_product, loaded: None }))
 }
 
 /// The description of a `Linear` or `Lookup` node, and the type of its output.
@@ -72,15 +90,15 @@ fn describe(graph: &Graph<'_>, node: &Node<'_>) -> Result<(Linear, DataType)> {
 
 impl Op for LinearOp {
     fn load(&mut self, graph: &Graph<'_>, store: &mut WeightStore) -> Result<()> {
-        let weights = store.packed(graph, &self.linear, self.dtype)?;
-        let bias = pack::pack_bias(store, graph, &self.linear, weights.rows)?;
+        let main = Matrix::load(store, graph, &self.linear, self.dtype)?;
+        let side = self.linear.side.as_ref().map(|side| Matrix::load(store, graph, side, self.dtype)).transpose()?;
         let gain = match self.linear.norm {
             Some(norm) => Some(Gain { place: store.plain(graph, norm.gain)?.address()?, epsilon: norm.epsilon }),
             None => None,
         };
-        let (sequence, position) = store.enlist(weights);
-        self.loaded = Some(Loaded { weights, bias, gain, sequence, position });
-        self.decode_kernels(store.target(), &weights)?.into_iter().for_each(|spec| store.expect(spec));
+        let (sequence, position) = store.enlist(main.weights);
+        self.loaded = Some(Loaded { main, side, gain, sequence, position });
+        self.decode_kernels(store.target(), &main.weights)?.into_iter().for_each(|spec| store.expect(spec));
         Ok(())
     }
 
@@ -88,7 +106,7 @@ impl Op for LinearOp {
         let loaded = self.loaded.as_ref().context("the weights are not loaded")?;
         let (x, k) = (planner.input(0)?, self.linear.k);
         ensure!(x.shape.last() == Some(&k), "the input has shape {:?}, but its last axis must be K = {k}", x.shape);
-        let shape = [&x.shape[..x.shape.len() - 1], &[self.width(&loaded.weights)]].concat();
+        let shape = [&x.shape[..x.shape.len() - 1], &[self.width(&loaded.main.weights)]].concat();
         match planner.optional(1) {
             Some(residual) if residual.shape != shape => {
                 let product = planner.scratch(self.dtype, &shape);
@@ -128,17 +146,22 @@ impl LinearOp {
         y: &Tensor,
         residual: Option<&Tensor>,
     ) -> Result<()> {
-        let (target, weights) = (planner.target, loaded.weights);
+        let (target, weights) = (planner.target, loaded.main.weights);
         let tokens = x.count() / weights.k;
         ensure!(tokens <= MOST, "the input has {tokens} rows, and the limit is {MOST}");
+        let side = loaded.side.map(|side| {
+            (side, planner.output(1, self.dtype, &[&x.shape[..x.shape.len() - 1], &[side.weights.rows]].concat()))
+        });
         if tokens == 0 {
             return Ok(());
         }
-        // Dense weights leave the GEMV's rings too little room beside windows of many tokens. The bits are the same.
+        // Dense weights leave the GEMV's rings too little room beside many tokens. The bits are the same.
         let cramped =
             |gemv: &Gemv| tiles::dense_on_hopper(target, &weights) && tokens > 4 && !gemv.can_normalize(&weights);
-        let gemv = Gemv::choose(target, &weights, tokens).filter(|gemv| !cramped(gemv));
-        let fused_gain = loaded.gain.filter(|_| gemv.is_some_and(|gemv| gemv.can_normalize(&weights)));
+        let gemv =
+            Gemv::choose(target, &weights, loaded.side.map(|side| side.weights), tokens).filter(|gemv| !cramped(gemv));
+        let one_launch = gemv.filter(|gemv| side.is_none() || gemv.takes_side(target));
+        let fused_gain = loaded.gain.filter(|_| one_launch.is_some_and(|gemv| gemv.can_normalize(&weights)));
         let (x, x_stride) = match loaded.gain {
             Some(gain) if fused_gain.is_none() => {
                 let stride = weights.k.next_multiple_of(8);
@@ -156,20 +179,30 @@ impl LinearOp {
             y: y.address()?,
             width: y.count() / tokens,
             gate: self.linear.gate,
-            bias: loaded.bias,
+            bias: loaded.main.bias,
             residual: residual.map(|residual| planner.rows(residual)).transpose()?,
         };
-        match gemv {
-            Some(gemv) => {
-                let neighbours =
-                    [-1, 1].map(|step| loaded.sequence.get()?.get(loaded.position.checked_add_signed(step)?));
-                planner.launch(gemv.call(target, &product, fused_gain, neighbours));
-            }
-            None => {
-                let slices = tiles::slices(target, &weights, tokens, self.linear.wide);
-                tiles::choose(target, &weights, tokens, slices)?.plan(planner, &product);
+        let mut side = side.and_then(|(Matrix { weights, bias }, y)| {
+            Some(Product { weights, bias, y: y.place?, width: weights.rows, ..product })
+        });
+        if let Some(side) = side.take_if(|_| one_launch.is_none()) {
+            match Gemv::choose(target, &side.weights, None, tokens) {
+                Some(gemv) => planner.launch(gemv.call(target, &side, None, None, [None; 2])),
+                None => self.plan_gemm(planner, &side)?,
             }
         }
+        let Some(gemv) = gemv else { return self.plan_gemm(planner, &product) };
+        let [previous, next] =
+            [-1, 1].map(|step| loaded.sequence.get()?.get(loaded.position.checked_add_signed(step)?));
+        let nothing_between = self.follows_product && loaded.gain.is_some() == fused_gain.is_some();
+        let neighbours = [previous.filter(|_| nothing_between), next];
+        planner.launch(gemv.call(target, &product, side.as_ref(), fused_gain, neighbours));
+        Ok(())
+    }
+
+    fn plan_gemm(&self, planner: &mut Planner<'_>, product: &Product) -> Result<()> {
+        let slices = tiles::slices(planner.target, &product.weights, product.tokens, self.linear.wide);
+        tiles::choose(planner.target, &product.weights, product.tokens, slices)?.plan(planner, product);
         Ok(())
     }
 }

@@ -76,22 +76,22 @@ fn few_tokens_get_a_gemv_that_fits() {
     sweep(&[1, 2, 4, 5, 8], |target, product| {
         let (weights, tokens) = (&product.weights, product.tokens);
         let case = format_args!("{tokens} tokens, {weights:?}, {target:?}");
-        let Some(gemv) = Gemv::choose(target, weights, tokens) else {
-            // Only here do the rings leave no room for x. The GEMM then sums in the same order.
-            let cramped = weights.layout.is_dense() && tokens == 8 && target.shared_per_block < 100 << 10;
-            assert!(cramped, "no GEMV for {case}");
-            return assert_eq!(tiles::slices(target, weights, tokens, true), weights.units().min(8));
-        };
-        let call = gemv.call(target, product, None, [None, None]);
-        let ([batch, window, _], windows) = (last_integers(&call), parameter(&call, "WINDOWS"));
+        let gemv = Gemv::choose(target, weights, None, tokens).unwrap_or_else(|| panic!("no GEMV for {case}"));
+        let call = gemv.call(target, product, None, None, [None, None]);
+        assert!(call.shared_bytes <= target.shared_per_block, "{case}");
+        if gemv.streams() {
+            assert!(target.arch >= 90 || parameter(&call, "X_DEPTH") == 1, "{gemv:?} for {case}");
+            return assert!(parameter(&call, "SHARED_BYTES") <= call.shared_bytes, "{gemv:?} for {case}");
+        }
+        let [batch, widest, _] = last_integers(&call);
         let rings = 16 * parameter(&call, "DEPTH") * parameter(&call, "STAGE_UNITS") * weights.layout.unit_bytes();
-        let x = (1 + windows) * tokens * (8 * window * 16 + 1) * 16;
+        let x = tokens * (8 * widest * 16 + 1) * 16;
         let sums = batch * 8 * tokens * 8 * 8;
         assert!(rings + 896 + x + sums <= call.shared_bytes, "{gemv:?} overruns its shared memory for {case}");
-        assert!(call.shared_bytes <= target.shared_per_block, "{case}");
         assert!(batch > 0 && batch.is_multiple_of(2), "{gemv:?} for {case}");
         assert!(batch * 8 * parameter(&call, "TOKENS") <= call.threads, "{gemv:?} lacks threads for {case}");
-        assert_eq!(windows == 0, 8 * window >= weights.units(), "{gemv:?} for {case}");
+        let one_batch = batch * target.multiprocessors >= weights.tiles();
+        assert!(one_batch || parameter(&call, "RELAY") == 0, "{gemv:?} for {case}");
     });
 }
 

@@ -1,4 +1,4 @@
-"""The GEMV where x does not fit into shared memory and passes through it in windows."""
+"""The GEMV where x does not fit into shared memory and streams through it."""
 
 import pytest
 
@@ -6,12 +6,12 @@ from support.compare import assert_same_bits
 from support.matmul import matmul, matmul_nbits, quantised
 from support.values import BF16, FP16
 
-# With five tokens or more, a block of the emulator gets several batches of tiles.
+# A block of the emulator gets one full batch of tiles, or one tile more.
 N = 601
 
 
 def assert_rows_are_as_alone(provider, case, kind):
-    """At these sizes one token needs no windows, or other ones."""
+    """At these sizes one token takes the other kernel."""
     for prefetch, kernel in [(1, f"{kind}_gemv_splitk_pf"), (0, f"{kind}_gemv_splitk")]:
         session = provider.open(case.model(), prefetch=prefetch)
         together = case.check_on(session)["Y"]
@@ -30,7 +30,7 @@ def assert_rows_are_as_alone(provider, case, kind):
     ids=str,
 )
 def test_quantised_weights(each_arch, tokens, k, dtype, form):
-    """Slices differ in length, so the last window is empty in some of them."""
+    """Slices differ in length, and the last unit is not full."""
     weight = quantised(k, N, dtype, **form)
     assert_rows_are_as_alone(each_arch, matmul_nbits((tokens,), weight, bias=True), f"int{weight.bits}")
 
