@@ -29,10 +29,9 @@ def check(provider, export, name, chunks, batch=1, **how):
     on_cpu = reference_logits(export(FP16 if name == GDN else name), ids, [sum(chunks)])
     bound = MODEL_FACTOR * TOLERANCE[generation.dtype]
     if ids.size > 300 and generation.dtype != FP32:
-        # Among so many logits, float64 nodes that only round their results come within 10% of the usual bound.
+        # In the mean, the error stays near that of float64 nodes that only round their results.
         ideal = whole_hybrid.prefill(export(name), ids, generation.dtype)["logits"]
         assert np.linalg.norm(errors(logits, want["logits"])) < 1.4 * np.linalg.norm(errors(ideal, want["logits"]))
-        bound *= 1.5
     assert_close(logits, want["logits"], bound, "logits against float64")
     assert_close(logits, on_cpu, bound, "logits against the CPU provider")
     for past, state in states(generation).items():
