@@ -266,7 +266,7 @@ DEVICE void multiply_run(const Params& p, const Output& out, Range tiles, Open o
   constexpr bool kOverlaps = NIBBLE_ARCH >= 90;
   constexpr int kEarlySlots = kDepth - LATE_FILL;
   if (!kOverlaps && tiles.size()) x.request(p, slice);
-  const u32 entered = LATE_FILL ? nanoseconds() : 0;
+  [[maybe_unused]] const u32 entered = LATE_FILL ? nanoseconds() : 0;
   auto ring = open(fixed.rings, slice, warp, lane);
   ring.fill({0, kEarlySlots});  // before all else: memory stands idle until then
   release_next();
