@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from support.attention import Attention, check_in_place
-from support.values import BF16
+from support.compare import TOLERANCE, assert_close
+from support.values import BF16, FP16
 
 LLAMA = Attention(packed=True, rotary=64, table_rows=4352)
 QWEN3 = Attention(BF16, size=128, rotary=128, norm=True, table_rows=4352)
@@ -115,3 +117,16 @@ def test_only_a_growing_cache_is_copied(each_arch):
     assert not session.kernels("attention_copy_past")
     case.check_on(session)
     assert session.kernels("attention_copy_past")
+
+
+@pytest.mark.parametrize("new", [1, 70], ids=["decode", "prefill"])
+@pytest.mark.parametrize("query", [20, 30000], ids=["large scores", "huge scores"])
+def test_the_largest_numbers(each_arch, new, query):
+    """Every value is the largest, so every output is, whatever the weights are."""
+    case = Attention().step([70], new)
+    for name in ("q", "k", "past_k"):
+        case.feeds[name] = case.feeds[name].clip(-2, 2) * np.float16(query if name == "q" else 30000)
+    for name in ("v", "past_v"):
+        case.feeds[name] = np.full_like(case.feeds[name], 65504)
+    got = each_arch.open(case.model()).run(case.feeds)["Y"]
+    assert_close(got, np.full(got.shape, 65504.0), TOLERANCE[FP16])

@@ -9,6 +9,12 @@
 #include "ptx/copy.cuh"
 #include "ptx/wgmma_shared.cuh"
 
+// The weights' total is taken before they are rounded, so a mean of fp16's largest values can come out just above them.
+DEVICE float in_range(float mean) {
+  constexpr float kLargest = 65504;
+  return kSame<T, f16> && fabsf(mean) < 2 * kLargest ? fminf(fmaxf(mean, -kLargest), kLargest) : mean;
+}
+
 struct Params {
   TensorMap keys, values;  // [batch * KV heads, cache rows, head size], in tiles of KEYS x 64
   Problem problem;
@@ -19,7 +25,8 @@ struct Params {
 
 constexpr int kWarps = 8, kQueries = 16 * kWarps, kThreads = kWarps * kWarp + kWarpgroup, kStages = STAGES;
 constexpr int kPanels = kHead / 64, kPanelBytes = kKeys * 128, kHeadSteps = kHead / 16, kKeySteps = kKeys / 16;
-constexpr int kZeroedBarrier = 1, kTurnBarriers = 2, kQueryBarriers = 4;  // the last two for each warpgroup
+[[maybe_unused]] constexpr int kZeroedBarrier = 1, kTurnBarriers = 2,
+                               kQueryBarriers = 4;  // the last two for each warpgroup
 constexpr bool kWide = kHead > 128;
 constexpr int kPartSums = smaller(kHead, 128) / 2;  // of one instruction
 
@@ -152,12 +159,18 @@ struct Consumer {
       factors[q] = scoring.raise(maximum[q], fmaxf(best[0], shuffle_xor(best[0], 2)));
       totals[q] *= factors[q];
     }
+    Scoring::is_huge(maximum[0]) || Scoring::is_huge(maximum[1]) ? exponentiate<true>(scoring)
+                                                                 : exponentiate<false>(scoring);
+    pin(scores);
+  }
+
+  template <bool kMayBeHuge>
+  DEVICE void exponentiate(const Scoring& scoring) {
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i) {
-      scores[i] = scoring.weight(scores[i], maximum[i / 2 % 2]);
+      scores[i] = scoring.weight<kMayBeHuge>(scores[i], maximum[i / 2 % 2]);
       totals[i / 2 % 2] += scores[i];
     }
-    pin(scores);
   }
 
   // Needs the previous tile's sums finished.
@@ -258,7 +271,7 @@ struct Consumer {
 #pragma unroll
       for (int i = 0; i < kHead / 8; ++i)
         reinterpret_cast<u32*>(p.y + offset(q))[i * 4] =
-            pack_pair<T>(sums[4 * i + 2 * q] * normalizer, sums[4 * i + 2 * q + 1] * normalizer);
+            pack_pair<T>(in_range(sums[4 * i + 2 * q] * normalizer), in_range(sums[4 * i + 2 * q + 1] * normalizer));
     }
   }
 };

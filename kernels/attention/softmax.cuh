@@ -44,7 +44,15 @@ struct Scoring {
   // Raises `maximum` to cover a tile's best score, and returns the factor for the sums so far.
   DEVICE float raise(float& maximum, float best) const { return Merge(maximum, best * to_exponent).earlier; }
 
-  DEVICE float weight(float score, float maximum) const { return fast_exp2(fmaf(score, to_exponent, -maximum)); }
+  // The maximum is a rounded product. Where it is huge, an exact product can miss it by enough to overflow the weight.
+  static DEVICE bool is_huge(float maximum) { return fabsf(maximum) > 0x1p20f; }
+
+  // Without kMayBeHuge it takes fewer instructions, for a caller that has asked `is_huge`.
+  template <bool kMayBeHuge = true>
+  DEVICE float weight(float score, float maximum) const {
+    return fast_exp2(kMayBeHuge && is_huge(maximum) ? score * to_exponent - maximum
+                                                    : fmaf(score, to_exponent, -maximum));
+  }
 
   // What the weighted values are multiplied by in the end.
   DEVICE float normalizer(float maximum, float total, int head) const {
