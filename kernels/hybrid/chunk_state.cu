@@ -72,10 +72,11 @@ struct Stage {
 };
 static_assert(sizeof(Stage) == STAGE_BYTES);
 
-// Sums of 8 kTiles columns, rounded to a operands. Each row has a unit of its own.
+// Sums of 8 kTiles columns, as a operands in two parts: `fine` is what the rounding to `coarse` lost. Each row has a
+// unit of its own.
 template <int kTiles>
 struct Rounded {
-  u32 groups[kTiles / 4][2][4];
+  u32 coarse[kTiles / 4][2][4], fine[kTiles / 4][2][4];
   float units[2];
 
   DEVICE explicit Rounded(const float (&sums)[kTiles][4]) {
@@ -87,10 +88,18 @@ struct Rounded {
       const Fit fit = Fit::of<4>(fmaxf(largest[0], largest[1]));
       units[row] = fit.unit;
 #pragma unroll
-      for (int i = 0; i < kTiles; ++i)
-        groups[i / 4][i / 2 % 2][i % 2 * 2 + row] =
-            pack_pair<T>(sums[i][2 * row] * fit.factor, sums[i][2 * row + 1] * fit.factor);
+      for (int i = 0; i < kTiles; ++i) {
+        const float x = sums[i][2 * row] * fit.factor, y = sums[i][2 * row + 1] * fit.factor;
+        const u32 pair = coarse[i / 4][i / 2 % 2][i % 2 * 2 + row] = pack_pair<T>(x, y);
+        fine[i / 4][i / 2 % 2][i % 2 * 2 + row] = pack_pair<T>(x - low_of<T>(pair), y - high_of<T>(pair));
+      }
     }
+  }
+
+  // c += the columns of a group * b.
+  DEVICE void multiply_into(float (&c)[4], int group, Vector b) const {
+    multiply(c, fine[group], b);
+    multiply(c, coarse[group], b);
   }
 };
 
@@ -136,10 +145,10 @@ struct State {
     float residuals[kTokenTiles][4] = {}, recalled[kTokenTiles][4] = {};
 #pragma unroll
     for (int i = 0; DELTA && i < kKeyGroups * kTokenTiles; ++i)
-      multiply(residuals[i % 4], state.groups[i / 4], stage.shared.keys[i / 4][i % 4][lane]);
+      state.multiply_into(residuals[i % 4], i / 4, stage.shared.keys[i / 4][i % 4][lane]);
 #pragma unroll
     for (int i = 0; i < kKeyGroups * kTokenTiles; ++i)
-      multiply(recalled[i % 4], state.groups[i / 4], stage.shared.queries[i / 4][i % 4][lane]);
+      state.multiply_into(recalled[i % 4], i / 4, stage.shared.queries[i / 4][i % 4][lane]);
 
 #pragma unroll
     for (int i = 0; i < 2 * kTokenTiles; ++i) {
@@ -159,7 +168,7 @@ struct State {
 #pragma unroll
     for (int tile = 0; tile < kKeyTiles; ++tile) {
       float change[4] = {};
-      multiply(change, residual.groups[0], head.write[tile][lane]);
+      residual.multiply_into(change, 0, head.write[tile][lane]);
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         sums[tile][i] = fmaf(change[i], residual.units[i / 2] * head.write_unit, decay * sums[tile][i]);
@@ -167,7 +176,7 @@ struct State {
 #pragma unroll
     for (int tile = 0; tile < kTokenTiles; ++tile) {
       float out[4] = {};
-      multiply(out, residual.groups[0], head.mix[tile][lane]);
+      residual.multiply_into(out, 0, head.mix[tile][lane]);
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         out[i] = scale * fmaf(out[i], residual.units[i / 2] * head.mix_unit, recalled[tile][i]);
