@@ -7,6 +7,7 @@ python examples/generate.py models/smollm2-135m-int4 "Once upon a" 16
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime as ort
@@ -19,7 +20,7 @@ class Model:
     def __init__(self, folder: Path, capacity: int = 1024) -> None:
         self.session = nibble.open_session(folder)
         tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        self.tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # from version 1 on
+        self.tokenizer: Any = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # from version 1 on
         config = json.loads((folder / "genai_config.json").read_bytes())["model"]
         self.ends, self.capacity = np.ravel(config["eos_token_id"]), capacity
 

@@ -36,4 +36,4 @@ def test_quantised_weights(each_arch, tokens, k, dtype, form):
 
 
 def test_dense_weights(each_arch):
-    assert_rows_are_as_alone(each_arch, matmul((6,), 4229, N), "dense")
+    assert_rows_are_as_alone(each_arch, matmul((4,), 8300, N), "dense")

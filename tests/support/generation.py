@@ -59,7 +59,7 @@ class Generation:
         recurrent = [value for value in session.ort.get_inputs() if value.name.startswith("past.")]
         states = {value.name: np.zeros((batch, *value.shape[1:]), TYPES[value.type]) for value in recurrent}
         self._host |= states
-        self._spare = {name: upload(state + np.nan) for name, state in states.items() if alternate}
+        self._spare = {name: upload(np.full_like(state, np.nan)) for name, state in states.items() if alternate}
         self._present = {name: f"present.{name.partition('.')[2]}" for name in self._host}
         self.cache = {} if style is Style.PLAIN else {name: upload(array) for name, array in self._host.items()}
         self._fixed: dict[int, tuple[dict[str, ort.OrtValue], ort.IOBinding]] = {}

@@ -107,7 +107,7 @@ fn weight_bytes<'a>(graph: &Graph<'_>, nodes: impl Iterator<Item = &'a Node<'a>>
 fn describe(node: &Node<'_>) -> String {
     let formats = [packed::KEY_FORMAT, packed::VALUE_FORMAT].map(|name| node.attributes.get(name));
     if let [Some(Attribute::String(keys)), Some(Attribute::String(values))] = formats {
-        return format!("{} ({keys} keys, {values} values)", node.op_type);
+        return format!("{} ({keys} keys, {values} values)", packed::OP_TYPE);
     }
     let Some(Attribute::Linear(linear)) = node.attributes.get("linear") else { return node.op_type.clone() };
     let format = match linear.format {
