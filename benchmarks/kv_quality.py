@@ -31,6 +31,7 @@ VARIANTS = [
     "--kv turbo2",
     "--kv turbo4 --calibrate",
     "--kv turbo3 --calibrate",
+    "--kv turbo3 --context 2048 --calibrate",
     "--kv turbo2 --calibrate",
     "--keys q8 --values turbo4",
     "--keys q8 --values turbo3",
