@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 import pytest
 from onnx import TensorProto, helper
 from onnx.parser import parse_function, parse_node
@@ -180,10 +181,18 @@ def in_the_default_domain():
         (with_a_group, "Unrecognized attribute: group"),
         (with_a_wide_decay, "bound to different types"),
         (with_softplus_in_bf16, r"bfloat16.*Softplus.* is invalid"),
-        (in_the_default_domain, "Opset 27 is under development"),
     ],
 )
 def test_forms_that_onnx_runtime_refuses_before_any_provider(form, message):
     """These keep the manual's list true."""
     with pytest.raises((*REFUSED, InvalidGraph), match=message):
         open_on_cpu(form().SerializeToString())
+
+
+def test_the_default_domain_is_refused_by_older_runtimes_and_inlined_by_later_ones(nibble):
+    model = in_the_default_domain().SerializeToString()
+    if ort.__version__.startswith(("1.30.", "1.31.")):
+        with pytest.raises(REFUSED, match="Opset 27 is under development"):
+            open_on_cpu(model)
+    else:
+        assert list(nibble.open(model, cpu_fallback=True).stats["declined"]) == ["Scan"]
