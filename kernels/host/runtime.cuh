@@ -30,7 +30,6 @@ struct Runtime {
   void (*barrier_arrive)(Thread*, void* barrier, u32 bytes);
   void (*barrier_await)(Thread*, void* barrier, u32 parity, u32 line);
   void (*copy_bulk)(Thread*, void* to, const void* from, u32 bytes, void* barrier);
-  void (*prefetch_bulk)(Thread*, const void* from, u32 bytes);
   float (*fma_to_odd)(float, float, float);
 };
 

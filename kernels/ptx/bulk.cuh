@@ -70,9 +70,4 @@ DEVICE void copy_bulk(void* to, const void* from, u32 bytes, Barrier* barrier, u
       : "memory");
 }
 
-// Asks for a range to be brought into L2.
-DEVICE void prefetch_bulk(const void* from, u32 bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-}
-
 #endif

@@ -105,7 +105,6 @@ DEVICE void pipeline(const Params& p) {
     if (threadIdx.x == 0) {
       barrier_await(empty + slot, parity ^ 1);
       barrier_arrive_expecting(full + slot, 256);
-      prefetch_bulk(p.in + 64 * tile, 256);
       for (u32 i = 0; i < 64; i += 32) {
         copy_bulk(slots + 64 * slot + i, p.in + 64 * tile + i, 128, full + slot, streaming_policy());
       }

@@ -66,7 +66,6 @@ pub struct Runtime {
     barrier_arrive: extern "C" fn(&Thread, usize, u32),
     barrier_await: extern "C" fn(&Thread, usize, u32, u32),
     copy_bulk: extern "C" fn(&Thread, usize, usize, u32, usize),
-    prefetch_bulk: extern "C" fn(&Thread, usize, u32),
     fma_to_odd: extern "C" fn(f32, f32, f32) -> f32,
 }
 
@@ -78,7 +77,6 @@ pub static RUNTIME: Runtime = Runtime {
     barrier_arrive: copies::barrier_arrive,
     barrier_await: copies::barrier_await,
     copy_bulk: copies::copy_bulk,
-    prefetch_bulk: copies::prefetch_bulk,
     fma_to_odd,
 };
 

@@ -199,7 +199,3 @@ pub extern "C" fn copy_bulk(thread: &Thread, to: usize, from: usize, bytes: u32,
     let transfer = thread.require(Transfer::start(thread.block, "copy_bulk", to, Some(from), bytes as usize));
     thread.block.copies.borrow_mut().bulk.push((barrier, transfer));
 }
-
-pub extern "C" fn prefetch_bulk(thread: &Thread, from: usize, bytes: u32) {
-    thread.require(thread.block.check_global("prefetch_bulk", from, bytes as usize));
-}

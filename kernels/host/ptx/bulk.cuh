@@ -34,6 +34,4 @@ DEVICE void copy_bulk(void* to, const void* from, u32 bytes, Barrier* barrier, u
   host::runtime().copy_bulk(host::thread(), to, from, bytes, barrier);
 }
 
-DEVICE void prefetch_bulk(const void* from, u32 bytes) { host::runtime().prefetch_bulk(host::thread(), from, bytes); }
-
 #endif
