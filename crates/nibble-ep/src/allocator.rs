@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::ptr::null_mut;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, anyhow};
 use nibble_device::Address;
@@ -16,6 +16,7 @@ use crate::abi::VERSION;
 use crate::api::{catch, ort, runtime, warn_without_logger};
 use crate::borrower::Borrower;
 use crate::devices::{Offer, VENDOR_ID};
+use crate::lock;
 use crate::run::with_run;
 
 /// `Alloc` can only return null, and ONNX Runtime goes on to make a tensor of that. The reason waits here until the
@@ -63,7 +64,7 @@ impl Allocator {
         if let Some(capture) = capture {
             let memory = capture.allocate(bytes)?;
             let address = memory.address;
-            self.captured.lock().unwrap_or_else(PoisonError::into_inner).insert(address, memory);
+            lock(&self.captured).insert(address, memory);
             return Ok(address);
         }
         let device = self.offer.open()?;
@@ -80,7 +81,7 @@ impl Allocator {
         if let (None, Some(borrower)) = (with_run(|run| run.after_neighbour())?, &self.borrower) {
             borrower.before_freeing()?;
         }
-        let captured = self.captured.lock().unwrap_or_else(PoisonError::into_inner).remove(&address);
+        let captured = lock(&self.captured).remove(&address);
         if captured.is_some() { Ok(()) } else { self.offer.open()?.free(address) }
     }
 }
@@ -89,7 +90,7 @@ impl Allocator {
 #[inline]
 pub fn address_of(data: *const u8, empty: bool) -> Result<Address> {
     if data.is_null() && !empty {
-        let failure = LAST_FAILURE.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let failure = lock(&LAST_FAILURE).clone();
         return Err(anyhow!("a tensor has no memory: {}", failure.as_deref().unwrap_or("its address is null")));
     }
     Ok(data as Address)
@@ -113,7 +114,7 @@ unsafe extern "system" fn allocate_on_stream(
         )
     };
     let address = catch(|| this.allocate(bytes.max(1), stream)).unwrap_or_else(|error| {
-        *LAST_FAILURE.lock().unwrap_or_else(PoisonError::into_inner) = Some(format!("{error:#}"));
+        *lock(&LAST_FAILURE) = Some(format!("{error:#}"));
         0
     });
     address as *mut c_void

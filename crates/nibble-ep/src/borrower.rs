@@ -3,11 +3,12 @@
 //! It fills new tensors on its stream at once, and frees tensors that kernels on that stream have yet to read. Any
 //! other session of the process may be the last or the next to use that memory, so both ends are ordered with the queue.
 
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use anyhow::Result;
 use nibble_device::Device;
 
+use crate::lock;
 use crate::run::Runner;
 
 /// Its sessions, which all have its one stream.
@@ -16,14 +17,14 @@ pub struct Borrower(Mutex<Vec<Weak<Runner>>>);
 
 impl Borrower {
     pub fn add(&self, runner: &Arc<Runner>) {
-        let mut runners = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut runners = lock(&self.0);
         runners.retain(|runner| runner.strong_count() > 0);
         runners.push(Arc::downgrade(runner));
     }
 
     /// A session that vouches for the stream. The one that only provides the allocator never runs, and outlives it.
     fn witness(&self) -> Option<Arc<Runner>> {
-        let runners = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let runners = lock(&self.0);
         runners.iter().filter_map(Weak::upgrade).find(|runner| runner.has_run())
     }
 

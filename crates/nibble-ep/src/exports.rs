@@ -1,13 +1,13 @@
 //! The C functions that the library exports for its users. `docs/options.md` describes them.
 
 use std::ffi::{c_char, c_int};
-use std::sync::PoisonError;
 
 use anyhow::Context;
 
 use crate::api::catch;
 use crate::devices::{Backend, Offer};
 use crate::factory::LAST_ERROR;
+use crate::lock;
 
 /// # Safety
 /// `buffer` is null or has room for `capacity` bytes.
@@ -23,7 +23,7 @@ unsafe extern "C" fn nibble_stats_json(buffer: *mut c_char, capacity: usize) -> 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn nibble_last_error(buffer: *mut c_char, capacity: usize) -> usize {
     // SAFETY: by this function's condition.
-    unsafe { copy_out(&LAST_ERROR.lock().unwrap_or_else(PoisonError::into_inner), buffer, capacity) }
+    unsafe { copy_out(&lock(&LAST_ERROR), buffer, capacity) }
 }
 
 #[unsafe(no_mangle)]
@@ -45,7 +45,7 @@ extern "C" fn nibble_read_speed(ordinal: c_int) -> f64 {
         nibble_engine::read_speed(offer.open()?, bytes, &cache_dir)
     };
     catch(measure).unwrap_or_else(|error| {
-        *LAST_ERROR.lock().unwrap_or_else(PoisonError::into_inner) = format!("{error:#}");
+        *lock(&LAST_ERROR) = format!("{error:#}");
         0.0
     })
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char};
 use std::ptr::{null, null_mut};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, bail, ensure};
 use nibble_engine::{GRAPHS_ALIAS, STREAM_OPTION};
@@ -20,7 +20,7 @@ use crate::devices::{Offer, VENDOR_ID};
 use crate::memcpy::create_registry;
 use crate::provider::{Identity, Provider};
 use crate::transfer::{Location, Transfer};
-use crate::{CUDA_NAME, NAME};
+use crate::{CUDA_NAME, NAME, lock};
 
 /// ONNX Runtime's name for a GPU's ordinal, in device metadata and among provider options.
 const DEVICE_ID: &str = "device_id";
@@ -65,7 +65,7 @@ unsafe extern "system" fn CreateEpFactories(
         Ok(())
     });
     let reason = result.as_ref().err().map(|error| format!("{error:#}"));
-    *LAST_ERROR.lock().unwrap_or_else(PoisonError::into_inner) = reason.unwrap_or_default();
+    *lock(&LAST_ERROR) = reason.unwrap_or_default();
     let Err(error) = result else { return OrtStatusPtr::default() };
     // SAFETY: `CreateStatus` is in version 1 of the table, so this works even if the runtime is too old. Only that field
     // is read.

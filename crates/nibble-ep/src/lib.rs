@@ -19,7 +19,13 @@ mod run;
 mod transfer;
 
 use std::ffi::CStr;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 const NAME: &CStr = c"NibbleExecutionProvider";
 /// Registered under this name, the library takes it. onnxruntime-genai keeps its tensors on the GPU for no other.
 const CUDA_NAME: &CStr = c"CUDAExecutionProvider";
+
+/// Locks even after a panic, which a callback has caught and reported.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

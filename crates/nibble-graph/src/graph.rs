@@ -92,6 +92,10 @@ impl Node<'_> {
         self.op_type == op_type && self.domain == domain
     }
 
+    pub fn is_rms_norm(&self) -> bool {
+        self.is("", "SimplifiedLayerNormalization") || self.is("", "RMSNormalization")
+    }
+
     pub fn input(&self, slot: usize) -> Option<ValueId> {
         self.inputs.get(slot).copied().flatten()
     }

@@ -102,7 +102,6 @@ pub fn read_formats(attributes: &Attributes<'_, '_>) -> Result<[CacheFormat; 2]>
 /// Fails, with the reason, if a GroupQueryAttention or a PackedAttention uses a form that a packed cache lacks.
 pub fn check_node(graph: &Graph<'_>, node: &Node<'_>) -> Result<()> {
     const BIAS: usize = 10;
-    const SINKS: usize = 11;
     const CACHE_SCALES: [usize; 2] = [12, 13];
     const CENTRING: [usize; 2] = [16, 17];
     let attributes = Attributes::of(node);
@@ -125,11 +124,18 @@ pub fn check_node(graph: &Graph<'_>, node: &Node<'_>) -> Result<()> {
     let centred = mean?.is_some();
     ensure!(centred == scale?.is_some(), "key_mean and key_scale must be given together");
     // Centring moves all of a query's scores alike, which only a plain softmax ignores.
-    let plain = node.input(SINKS).is_none()
-        && attributes.int("smooth_softmax", -1)? != 1
-        && attributes.float("softcap", 0.0)? == 0.0;
+    let plain = ignores_shifts(node)?;
     ensure!(!centred || plain, "key_mean cannot be combined with softcap, head_sink or smooth_softmax");
     Ok(())
+}
+
+/// Whether adding one number to all of a query's scores leaves the result of this attention node unchanged.
+pub fn ignores_shifts(node: &Node<'_>) -> Result<bool> {
+    const SINKS: usize = 11;
+    let attributes = Attributes::of(node);
+    Ok(node.input(SINKS).is_none()
+        && attributes.int("smooth_softmax", -1)? != 1
+        && attributes.float("softcap", 0.0)? == 0.0)
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@ use half::f16;
 use prost::Message;
 
 use super::proto::{Attribute, Dimension, Graph, Model, Node, Opset, Shape, Tensor, TensorType, Type, ValueInfo};
-use crate::DataType;
+use crate::{DataType, MICROSOFT_DOMAIN};
 
 pub const VOCABULARY: usize = 128;
 pub const CONTEXT: usize = 32;
@@ -13,7 +13,6 @@ pub const HEAD_SIZE: usize = 64;
 const HEADS: usize = 2;
 const HIDDEN: usize = HEADS * HEAD_SIZE;
 const BLOCK: usize = 32;
-const CONTRIB: &str = "com.microsoft";
 
 /// The bytes of the ONNX file, with onnxruntime-genai's names for inputs and outputs.
 pub fn decoder() -> Vec<u8> {
@@ -39,7 +38,7 @@ pub fn decoder() -> Vec<u8> {
     let (pasts, presents) = ("past_key_values.0.key past_key_values.0.value", "present.0.key present.0.value");
     let attributes = [int("num_heads", HEADS), int("kv_num_heads", 1), int("do_rotary", 1)];
     let (inputs, outputs) = (format!("qkv - - {pasts} seqlens_k total cos sin"), format!("mixed {presents}"));
-    b.node("GroupQueryAttention", &inputs, &outputs, attributes).domain = CONTRIB.into();
+    b.node("GroupQueryAttention", &inputs, &outputs, attributes).domain = MICROSOFT_DOMAIN.into();
     b.product("mixed", "logits", VOCABULARY);
 
     let cache = |name| port(name, DataType::F16, &[None, Some(1), None, Some(HEAD_SIZE)]);
@@ -48,7 +47,7 @@ pub fn decoder() -> Vec<u8> {
     b.graph.input = integers.into_iter().chain(pasts.split(' ').map(cache)).collect();
     b.graph.output = [logits].into_iter().chain(presents.split(' ').map(cache)).collect();
     let opset_import =
-        [("", 21), (CONTRIB, 1)].map(|(domain, version)| Opset { domain: domain.into(), version }).into();
+        [("", 21), (MICROSOFT_DOMAIN, 1)].map(|(domain, version)| Opset { domain: domain.into(), version }).into();
     Model { ir_version: 10, graph: Some(b.graph), opset_import, ..Model::default() }.encode_to_vec()
 }
 
@@ -79,7 +78,8 @@ impl Builder {
         self.halves(&scales, &[rows, HIDDEN / BLOCK], 0.01..0.04);
         let sizes = [("K", HIDDEN), ("N", rows), ("bits", 4), ("block_size", BLOCK)];
         let attributes = sizes.map(|(name, size)| Attribute::int(name, size as i64));
-        self.node("MatMulNBits", &format!("{input} {codes} {scales}"), output, attributes).domain = CONTRIB.into();
+        self.node("MatMulNBits", &format!("{input} {codes} {scales}"), output, attributes).domain =
+            MICROSOFT_DOMAIN.into();
     }
 
     fn halves(&mut self, name: &str, shape: &[usize], range: std::ops::Range<f32>) {

@@ -93,14 +93,10 @@ pub(super) fn side<'a>(site: &mut Site<'_, 'a>) -> Option<Vec<Node<'a>>> {
     Some(vec![fused])
 }
 
-fn is_rms_norm(node: &Node<'_>) -> bool {
-    node.is("", "SimplifiedLayerNormalization") || node.is("", "RMSNormalization")
-}
-
 /// The Shape of an RMS norm's output is that of its input, so it need not keep the norm from being fused.
 pub(super) fn shape_of_norm<'a>(site: &mut Site<'_, 'a>) -> Option<Vec<Node<'a>>> {
     let shape = site.node_of("", "Shape")?;
-    let norm = site.producer(shape.input(0)?).filter(|norm| is_rms_norm(norm) && norm.output(0) == shape.input(0))?;
+    let norm = site.producer(shape.input(0)?).filter(|norm| norm.is_rms_norm() && norm.output(0) == shape.input(0))?;
     Some(vec![Node { inputs: vec![norm.input(0)], ..shape.clone() }])
 }
 
@@ -109,7 +105,7 @@ pub(super) fn norm<'a>(site: &mut Site<'_, 'a>) -> Option<Vec<Node<'a>>> {
     let node = site.node();
     let linear = description(node, "Linear").filter(|linear| linear.norm.is_none())?;
     let normed = node.input(0)?;
-    let norm = site.private_producer(normed, 1).filter(|norm| is_rms_norm(norm))?;
+    let norm = site.private_producer(normed, 1).filter(|norm| norm.is_rms_norm())?;
     let (input, gain, attributes) = (norm.input(0)?, norm.input(1)?, Attributes::of(norm));
     let epsilon = attributes.float("epsilon", 1e-5).ok()?;
     let ordinary = site.is_last_axis(input, attributes.int("axis", -1).ok()?)

@@ -30,8 +30,12 @@ pub(super) struct Matcher<'g, 'a> {
 }
 
 impl<'g, 'a> Matcher<'g, 'a> {
+    pub fn any_producer(&self, id: ValueId) -> Option<&'g Node<'a>> {
+        Some(&self.graph.nodes[*self.producers.get(&id)?])
+    }
+
     pub fn producer(&self, id: ValueId, domain: &str, op_type: &str) -> Option<&'g Node<'a>> {
-        Some(&self.graph.nodes[*self.producers.get(&id)?]).filter(|node| node.is(domain, op_type))
+        self.any_producer(id).filter(|node| node.is(domain, op_type))
     }
 
     pub fn integers(&self, id: ValueId) -> Option<Vec<i64>> {

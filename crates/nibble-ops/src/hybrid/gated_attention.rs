@@ -130,11 +130,7 @@ impl<'g, 'a> Matcher<'g, 'a> {
     fn path(&self, id: ValueId) -> Option<Path<'g, 'a>> {
         let rotation = self.producer(id, INTERNAL_DOMAIN, "MRotaryEmbedding")?;
         let (normed, width) = self.in_rows(rotation.input(0)?)?;
-        let norm = self.producer(normed, "", "SimplifiedLayerNormalization").or(self.producer(
-            normed,
-            "",
-            "RMSNormalization",
-        ))?;
+        let norm = self.any_producer(normed).filter(|node| node.is_rms_norm())?;
         let ((source, head_size), gain) = (self.in_rows(norm.input(0)?)?, norm.input(1)?);
         let attributes = Attributes::of(rotation);
         let size = |name| usize::try_from(attributes.int(name, 0).ok()?).ok();

@@ -164,9 +164,7 @@ impl<'g, 'a> Search<'g, 'a> {
             let (z, factor) = self.operands(activated, "Mul")?;
             self.operand(factor, "Sigmoid").filter(|&source| source == z)?;
             let normed = self.before_widening(normed);
-            let is_norm =
-                |node: &Node<'_>| node.is("", "RMSNormalization") || node.is("", "SimplifiedLayerNormalization");
-            (self.take_if(normed, is_norm)?, self.before_widening(z))
+            (self.take_if(normed, |node| node.is_rms_norm())?, self.before_widening(z))
         } else {
             (last, last.input(2)?)
         };

@@ -11,7 +11,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use nibble_graph::onnx::{OnnxFile, Packing, Probe};
-use nibble_graph::packed::CacheFormat;
+use nibble_graph::packed::{CacheFormat, ignores_shifts};
 use nibble_graph::{Attributes, Graph};
 
 use super::layers::Layer;
@@ -28,7 +28,6 @@ const MOST_TOKENS: usize = 1024;
 /// No channel is scaled by more than this against the others, in case the text left it idle.
 const MOST_SCALE: f32 = 8.0;
 const COS_SLOT: usize = 7;
-const SINKS_SLOT: usize = 11;
 
 pub struct Calibration<'a> {
     common: &'a Common,
@@ -65,7 +64,7 @@ impl<'a> Calibration<'a> {
     ) -> Result<Option<String>> {
         let (mut probes, mut targets) = (Vec::new(), Vec::new());
         for (layer, packing) in layers.iter().zip(packings) {
-            if ignores_shifts(layer)? {
+            if ignores_shifts(layer.node)? {
                 probes.push(self.probe(graph, layer)?);
                 targets.push(packing);
             }
@@ -101,13 +100,6 @@ impl<'a> Calibration<'a> {
             positions: table.filter(|_| rotates).map(spread),
         })
     }
-}
-
-/// Whether adding one number to all of a query's scores changes nothing.
-fn ignores_shifts(layer: &Layer<'_>) -> Result<bool> {
-    let attributes = Attributes::of(layer.node);
-    let has_sink = layer.node.input(SINKS_SLOT).is_some() || attributes.int("smooth_softmax", -1)? == 1;
-    Ok(!has_sink && attributes.float("softcap", 0.0)? == 0.0)
 }
 
 fn read(tensor: &Tensor) -> Result<Vec<f32>> {
