@@ -17,8 +17,10 @@ fn collect(folder: &Path, files: &mut Vec<PathBuf>) -> io::Result<()> {
 }
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let root = Path::new(&env::var("CARGO_MANIFEST_DIR")?).join("../../kernels").canonicalize()?;
-    println!("cargo::rerun-if-changed={}", root.display());
+    // Relative, so that a `target/` that was copied from another checkout watches this one's kernels.
+    const KERNELS: &str = "../../kernels";
+    println!("cargo::rerun-if-changed={KERNELS}");
+    let root = Path::new(&env::var("CARGO_MANIFEST_DIR")?).join(KERNELS).canonicalize()?;
     let mut files = Vec::new();
     collect(&root, &mut files)?;
     files.sort();
