@@ -38,6 +38,13 @@ def test_decode(each_arch, attention, length):
     assert "attention_decode" in check(each_arch, attention, [length], 1)
 
 
+@pytest.mark.parametrize("chunks", [16, 17, 18, 34, 35])
+def test_rounds_of_the_merge(each_arch, chunks):
+    """A round merges 17 chunks. Under batch_invariant a chunk has 512 keys, whatever the GPU."""
+    provider, attention = each_arch.with_options(batch_invariant=1), replace(LLAMA, table_rows=18000)
+    assert "attention_decode" in check(provider, attention, [512 * chunks - 100], 1)
+
+
 @BOTH
 @pytest.mark.parametrize("past", [0, 190])
 @pytest.mark.parametrize("new", [2, 4, 5, 16, 17, 64, 65, 129, 300])

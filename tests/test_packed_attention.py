@@ -38,7 +38,7 @@ def self_attention(provider, attention, vectors):
     return case, provider.open(case.model()).run(case.feeds)
 
 
-@pytest.mark.parametrize("length", [1, 2, 8, 9, 32, 33, 255, 256, 257, 768, 769, *slowly(2049, 4100)])
+@pytest.mark.parametrize("length", [1, 2, 8, 9, 32, 33, 255, 256, 257, 512, 513, 768, 769, *slowly(2049, 4100)])
 def test_decode(each_arch, length):
     assert QWEN3.check(each_arch, [length], 1).kernels("packed_") == {"packed_decode"}
 

@@ -2,12 +2,16 @@
 #pragma once
 
 #include "attention/decode_work.cuh"
+#include "ptx/predicated.cuh"
 
 // One column's result for one chunk.
 struct Partial {
   Float4 values[kHead / 4];
   float maximum, total, padding[2];
 };
+
+// Chunks whose loads are in flight together. The 33 of four KV heads on 132 multiprocessors take two rounds.
+constexpr int kAtOnce = 17;
 
 struct Merging {
   Partial* partials;  // [unit][chunk][column]
@@ -30,22 +34,23 @@ struct Merging {
     sync_block();
     if (!is_last) return;
     for (int i = threadIdx.x; i < columns_of(problem, at) * (kHead / 2); i += blockDim.x) {
-      constexpr int kAtOnce = 16;  // chunks in flight
       const int index = i / (kHead / 2), pair = i % (kHead / 2);
       const Partial* chunks = partial(schedule, at, 0, index);
       float maximum = kNoMaximum, total = 0;
       Float2 sums = {0, 0};
-      for (int first = 0; first < at.chunks; first += kAtOnce) {
+#pragma unroll 1
+      for (int left = at.chunks; left > 0; left -= kAtOnce, chunks += kAtOnce * kColumns) {
         Float2 states[kAtOnce], values[kAtOnce];
+        // Absent chunks merge as values that change no bit. A branch around them would make the compiler move each
+        // load down to its use.
 #pragma unroll
         for (int c = 0; c < kAtOnce; ++c) {
-          const Partial& chunk = chunks[smaller(first + c, at.chunks - 1) * kColumns];
-          states[c] = *reinterpret_cast<const Float2*>(&chunk.maximum);
-          values[c] = reinterpret_cast<const Float2*>(chunk.values)[pair];
+          const Partial* chunk = chunks + c * kColumns;
+          states[c] = load_if(c < left, reinterpret_cast<const Float2*>(&chunk->maximum), {masked(), 0.f});
+          values[c] = load_if(c < left, reinterpret_cast<const Float2*>(chunk->values) + pair, {-0.f, -0.f});
         }
 #pragma unroll
         for (int c = 0; c < kAtOnce; ++c) {
-          if (first + c >= at.chunks) break;
           const Merge merge(maximum, states[c].x);
           total = merge(total, states[c].y);
           sums = {merge(sums.x, values[c].x), merge(sums.y, values[c].y)};

@@ -18,7 +18,7 @@ struct Schedule {
 };
 
 // Up to here one block is quicker than a merge between blocks.
-constexpr int kUnsplitTiles = 3;
+constexpr int kUnsplitTiles = 2;
 
 // A place in one block's sequence of tiles.
 struct Cursor {

@@ -2,7 +2,7 @@
 // and the value, and a run of those is a chain in which no two overlap.
 #pragma once
 
-#include "common/kernel.cuh"
+#include "common/pairs.cuh"
 
 // Zero unless `valid`.
 DEVICE u32 load_if(bool valid, const u32* from) {
@@ -12,6 +12,14 @@ DEVICE u32 load_if(bool valid, const u32* from) {
                : "l"(from), "r"(int(valid))
                : "memory");
   return value;
+}
+
+DEVICE Float2 load_if(bool valid, const Float2* from, Float2 otherwise) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.v2.f32 {%0, %1}, [%2];}"
+               : "+f"(otherwise.x), "+f"(otherwise.y)
+               : "l"(from), "r"(int(valid))
+               : "memory");
+  return otherwise;
 }
 
 DEVICE void store_if(bool valid, u32* to, u32 value) {
