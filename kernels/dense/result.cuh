@@ -3,7 +3,7 @@
 // Parameter: FACTORS. If set, the result is alpha * sum + beta * C, worked out in fp32.
 #pragma once
 
-#include "common/kernel.cuh"
+#include "common/pack.cuh"
 
 struct Corner {
   int batch, row, column;
@@ -40,9 +40,7 @@ struct Result {
   // Stores a warp's sums, as far as they exist: fragments of `mma`, 16 x 8 each, side by side.
   template <int kSums>
   DEVICE void store_sums(Corner at, const float (&sums)[kSums]) const {
-    struct alignas(2 * sizeof(V)) Pair {
-      V left, right;
-    };
+    using Pair = Pack<V, 2>;
     const int lane = threadIdx.x % kWarp, column = at.column + lane % 4 * 2;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

@@ -2,11 +2,14 @@
 #pragma once
 
 #include "common/activation.cuh"
+#include "common/pack.cuh"
 
-// Neighbouring elements that move as one.
-template <class V, int kCount>
-struct alignas(sizeof(V) * kCount) Pack {
-  V at[kCount];
+template <class V>
+struct Rows {
+  const V* first;
+  i64 stride;  // between tokens
+
+  DEVICE V at(i64 token, int index) const { return first[token * stride + index]; }
 };
 
 DEVICE float silu(float x) { return x * sigmoid(x); }

@@ -19,19 +19,12 @@ constexpr int kKept = TAPS - 1, kHeadsPerKey = HEADS / KEY_HEADS;
 enum Role { kQuery, kKey, kValue, kGates, kRoles };
 constexpr int kRound = kThreads / kWarp / kRoles;
 
-struct Rows {
-  const T* first;
-  i64 stride;
-
-  DEVICE float at(int sequence, int index) const { return to_float(first[sequence * stride + index]); }
-};
-
 struct Params {
   T* out;  // [batch, heads, 128]
   States states;
   T* recent;  // the convolution's present, [batch, channels, TAPS - 1]
   const T* earlier;
-  Rows mixed, z, a, b;
+  Rows<T> mixed, z, a, b;
   const T* filters;
   const T* filter_bias;   // or null
   const T* query_factor;  // or null
@@ -67,7 +60,8 @@ class Task {
 
   DEVICE void prepare(Head& head) const { role_ == kGates ? open_gates(head) : convolve(head); }
 
-  // Counts this warp among those that have read its channels' past. The block has met since.
+  // Counts this warp among those that have read its channels' past. It needs no fence: no data passes between blocks,
+  // and the loads have ended, since their values went to shared memory before the block last met.
   DEVICE u32 count_reader() const {
     return role_ < kValue && lane_ == 0 ? atomic_cycle(readers(), kHeadsPerKey - 1) : 0;
   }
@@ -94,7 +88,7 @@ class Task {
   DEVICE void open_gates(Head& head) const {
     const float rate = decay_rate(to_float(p_.rate[head_])), bias = to_float(p_.bias[head_]);
     await_previous();
-    const float a = p_.a.at(sequence_, head_), b = p_.b.at(sequence_, head_);
+    const float a = to_float(p_.a.at(sequence_, head_)), b = to_float(p_.b.at(sequence_, head_));
     const u32 faulted = p_.fault->raised;
     const float decay = decay_of(a, bias, rate), beta = rounded<GATE>(sigmoid(b));
     if (lane_ == 0) head.decay = decay, head.beta = beta, head.faulted = faulted;
@@ -125,7 +119,7 @@ class Task {
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) {
       window[g][kKept] = mixed[g * kWarp];
-      if (role_ == kValue) z.at[g] = p_.z.at(sequence_, head_ * kSize + g * kWarp + lane_);
+      if (role_ == kValue) z.at[g] = to_float(p_.z.at(sequence_, head_ * kSize + g * kWarp + lane_));
     }
 #pragma unroll
     for (int g = 0; g < kGroups; ++g)

@@ -16,14 +16,6 @@ constexpr Decay kDecay = Decay::DECAY;
 constexpr Unit kUnit = Unit::UNIT;
 constexpr Gates kGates = Gates::GATES;
 
-template <class V>
-struct Rows {
-  const V* first;
-  i64 stride;  // between tokens
-
-  DEVICE V at(i64 token, int index) const { return first[token * stride + index]; }
-};
-
 // What turns a head's given values into those of the recurrence.
 struct Factors {
   float query, rate, bias;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "attention/problem.cuh"
+#include "common/pack.cuh"
 
 constexpr int kPadded = kHead <= 64 ? 64 : kHead <= 128 ? 128 : 256;
 constexpr float kRootOfPadded = kPadded == 64 ? 8.f : kPadded == 128 ? 11.3137085f : 16.f;
@@ -17,9 +18,7 @@ DEVICE float saturated(float x) {
 
 // A lane's share of a head in memory.
 template <class V>
-struct alignas(smaller<int>(kLaneChannels * sizeof(V), 16)) Stored {
-  V at[kLaneChannels];
-};
+using Stored = Pack<V, kLaneChannels>;
 
 struct Channels {
   float at[kLaneChannels];
