@@ -14,7 +14,15 @@ from onnx import TensorProto, helper
 
 from support.generation import reference_logits
 from support.models import TINY
-from support.program import ORT_PACKAGE, configure, copy_model, with_foreign_operator, with_tokenizer
+from support.program import (
+    ORT_PACKAGE,
+    as_snapshot,
+    configure,
+    copy_model,
+    edit_graph,
+    with_foreign_operator,
+    with_tokenizer,
+)
 
 
 @pytest.fixture
@@ -102,14 +110,10 @@ def test_folders_as_people_save_them(cli, talker, tmp_path):
     for path in saved.glob("*.json"):
         path.write_text(json.dumps(json.loads(path.read_text()), indent=1), encoding="utf-8-sig", newline="\r\n")
     assert answer(cli, saved, "-p", "t5") == expected
-
-    blobs, snapshot = copy_model(talker, tmp_path / "hub/blobs"), tmp_path / "hub/snapshots/main"
-    snapshot.mkdir(parents=True)
-    for index, path in enumerate(sorted(blobs.iterdir())):
-        (snapshot / path.name).symlink_to(f"../../blobs/{index}")
-        path.rename(blobs / str(index))
-    assert answer(cli, snapshot, "-p", "t5") == expected
-    assert answer(cli, snapshot / "model.onnx", "-p", "t5") == expected
+    for shared in (False, True):
+        snapshot = as_snapshot(talker, tmp_path / f"hub-{shared}", shared=shared)
+        assert answer(cli, snapshot, "-p", "t5") == expected
+        assert answer(cli, snapshot / "model.onnx", "-p", "t5") == expected
 
 
 def test_onnx_runtime_is_found_by_flag_then_variable_then_python(cli, talker):
@@ -208,6 +212,18 @@ def test_inspect_declines_what_the_plugin_declines(cli, nibble, tiny, tmp_path):
     declined = cli.report("inspect", model)["declined"]
     assert list(declined) == ["Hardmax"]
     assert declined == nibble.open(model, cpu_fallback=True).stats["declined"]
+
+
+def test_inspect_and_the_plugin_ignore_a_norm_s_unread_statistics(cli, nibble, tiny, tmp_path):
+    def name_them(model):
+        for index, node in enumerate(model.graph.node):
+            if node.op_type == "SkipSimplifiedLayerNormalization" and len(node.output) == 4:
+                node.output[1:3] = f"mean{index}", f"deviation{index}"
+
+    model = edit_graph(tiny, tmp_path / "model", name_them)
+    report = cli.report("inspect", model)
+    assert report["declined"] == nibble.open(model).stats["declined"] == {}
+    assert report["fused"] == cli.report("inspect", tiny)["fused"]
 
 
 def test_inspect_takes_any_onnx_file(cli, tmp_path):

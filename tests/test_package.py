@@ -13,7 +13,7 @@ import pytest
 import onnxruntime_ep_nibble as package
 from support.generation import reference_logits
 from support.models import TINY
-from support.program import copy_model, with_foreign_operator
+from support.program import as_snapshot, copy_model, with_foreign_operator
 
 pytestmark = pytest.mark.usefixtures("nibble")
 
@@ -78,6 +78,25 @@ def test_a_configuration_as_editors_save_it(tiny, tmp_path, encoding):
     config = copy_model(tiny, tmp_path / "model") / "genai_config.json"
     config.write_text(config.read_text(), encoding, newline="\r\n")
     assert package.statistics(package.open_session(config.parent))["weight_bytes"] > 0
+
+
+@pytest.mark.parametrize("shared", [False, True], ids=["own blobs", "shared blobs"])
+def test_a_snapshot_in_the_hugging_face_cache(tiny, tmp_path, shared):
+    snapshot = as_snapshot(tiny, tmp_path, shared=shared)
+    got, want = (first_logits(package.open_session(folder), 5) for folder in (snapshot, tiny))
+    np.testing.assert_array_equal(got, want)
+    assert all(path.is_symlink() for path in snapshot.iterdir())
+    assert len(list((tmp_path / "model/blobs").iterdir())) == len(list(tiny.iterdir()))
+
+
+def test_links_elsewhere_are_left_alone(cli, tiny, tmp_path):
+    for folder, source in [(tmp_path / "first", tiny), (tmp_path / "second", tmp_path / "first")]:
+        folder.mkdir()
+        for path in tiny.iterdir():
+            (folder / path.name).symlink_to(source / path.name)
+    package.open_session(tmp_path / "second")
+    cli.run("bench", tmp_path / "second", "1x1", "--tokens", 1, "--prefills", 1)
+    assert all(path.is_symlink() for path in tmp_path.glob("*/*"))
 
 
 def test_the_statistics_of_a_stranger_are_refused(nibble, tiny):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import threading
@@ -12,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from ._folder import model_file, unshare_blobs
 from ._library import NibbleError, get_ep_name, get_library_path, read_text
 from ._statistics import Statistics, all_statistics
 
@@ -65,7 +65,9 @@ def open_session(
     ort, devices = _import_ort(), register()
     if not 0 <= device < len(devices):
         raise NibbleError(f"there is no device {device}: Nibble found {len(devices)}, numbered from 0")
-    source = model if isinstance(model, bytes) else _model_file(Path(model))
+    source = model if isinstance(model, bytes) else model_file(Path(model))
+    if isinstance(source, Path):
+        unshare_blobs(source.parent)
     settings = session_options or ort.SessionOptions()
     if settings.has_providers():
         raise NibbleError("session_options has a provider already; give each session new SessionOptions without one")
@@ -118,17 +120,3 @@ def _import_ort() -> ModuleType:
         raise NibbleError(f"ONNX Runtime {version} is too old; {_ORT_CURE}")
     module: ModuleType = onnxruntime
     return module
-
-
-def _model_file(path: Path) -> Path:
-    if not path.exists():
-        raise FileNotFoundError(f"{path} does not exist; give an ONNX file or an onnxruntime-genai model folder")
-    if not path.is_dir():
-        return path
-    config = path / "genai_config.json"
-    if not config.exists():
-        raise FileNotFoundError(f"{config} is missing; give the ONNX file itself")
-    try:
-        return path / str(json.loads(config.read_bytes())["model"]["decoder"]["filename"])
-    except (ValueError, LookupError, TypeError) as error:
-        raise NibbleError(f"{config} does not give model.decoder.filename: {error!r}") from None

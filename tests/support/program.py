@@ -59,6 +59,19 @@ def copy_model(source: Path, target: Path) -> Path:
     return Path(shutil.copytree(source, target))
 
 
+def as_snapshot(source: Path, hub: Path, *, shared: bool) -> Path:
+    """A copy as Hugging Face's cache holds it. Each `shared` blob is a link to a file in a folder of its own."""
+    blobs, snapshot = copy_model(source, hub / "model/blobs"), hub / "model/snapshots/main"
+    snapshot.mkdir(parents=True)
+    for index, path in enumerate(sorted(blobs.iterdir())):
+        (snapshot / path.name).symlink_to(f"../../blobs/{index}")
+        blob = path.rename(blobs / str(index))
+        if shared:
+            (hub / f"blobs/{index}").mkdir(parents=True)
+            blob.symlink_to(blob.rename(hub / f"blobs/{index}/contents"))
+    return snapshot
+
+
 def configure(folder: Path, **entries: object) -> None:
     config = json.loads((folder / "genai_config.json").read_text())
     config["model"] |= entries

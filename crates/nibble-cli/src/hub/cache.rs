@@ -93,18 +93,6 @@ impl Cache {
     }
 }
 
-/// Hugging Face's client may leave a blob as a symbolic link into a store that repositories share. ONNX Runtime
-/// refuses weights that resolve to another folder than their graph, so such a blob becomes a hard link to its file.
-pub fn unshare(snapshot_file: &Path) -> io::Result<()> {
-    let Ok(target) = snapshot_file.read_link() else { return Ok(()) };
-    let blob = snapshot_file.with_file_name(target);
-    if blob.is_symlink() {
-        let (shared, folder) = (blob.canonicalize()?, blob.parent().ok_or(io::ErrorKind::InvalidInput)?);
-        tempfile::Builder::new().make_in(folder, |new| fs::hard_link(&shared, new))?.persist(&blob)?;
-    }
-    Ok(())
-}
-
 fn is_whole(path: &Path, file: &File) -> bool {
     path.metadata().is_ok_and(|found| found.len() == file.size)
 }

@@ -4,6 +4,7 @@ mod cache;
 mod client;
 mod name;
 mod settings;
+mod shared_blobs;
 
 use std::path::{Component, Path, PathBuf};
 
@@ -13,6 +14,7 @@ use client::{Client, File, Listing, Unreachable};
 use name::{Name, SCHEME};
 use nibble_graph::onnx::OnnxFile;
 use settings::Settings;
+pub use shared_blobs::unshare;
 use walkdir::WalkDir;
 
 use crate::model::{CONFIG_FILE, Config, files};
@@ -35,16 +37,7 @@ pub fn resolve(path: &Path) -> Result<PathBuf> {
     // A path below a folder that is here has more likely a typo than a namesake, and is not the server's business.
     let is_local = path.iter().next().is_some_and(|first| Path::new(first).is_dir());
     ensure!(!is_local, "{shown} does not exist; if you mean a Hugging Face repository, write {SCHEME}{shown}");
-
-    let folder = find(name)?;
-    for file in files_below(&folder) {
-        if let Err(error) = cache::unshare(&folder.join(&file)) {
-            eprintln!(
-                "warning: ONNX Runtime may refuse {file} ({error}); download it with HF_HUB_DISABLE_SHARED_BLOBS=1"
-            );
-        }
-    }
-    Ok(folder)
+    find(name)
 }
 
 fn find(name: Name) -> Result<PathBuf> {

@@ -76,6 +76,7 @@ impl<'m> Session<'m> {
 
     fn load(runtime: &Runtime, mut builder: SessionBuilder, model: &'m Model, gpu: Option<MemoryInfo>) -> Result<Self> {
         let (path, _busy) = (model.file.path(), progress::busy("loading the model"));
+        crate::hub::unshare(path);
         let inner = builder.commit_from_file(path).map_err(log::explain);
         let inner = inner.with_context(|| format!("cannot load {}", path.display()))?;
         let host = Location::new(&runtime.environment, Allocator::default());

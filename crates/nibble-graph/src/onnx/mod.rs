@@ -82,7 +82,10 @@ impl OnnxFile {
     /// their operator usually gives, and no shape. A subgraph's inputs end with the outer values that it uses.
     pub fn graph(&self) -> Result<Graph<'_>> {
         let graph = self.model.graph.as_ref().expect("checked when the file was opened");
-        read::graph(self, graph, None).with_context(|| format!("{} is damaged", self.path.display()))
+        let mut graph =
+            read::graph(self, graph, None).with_context(|| format!("{} is damaged", self.path.display()))?;
+        graph.omit_unread_statistics();
+        Ok(graph)
     }
 }
 
