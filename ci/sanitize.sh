@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
 # Runs tests under compute-sanitizer, and fails on any finding. Needs a GPU, the CUDA toolkit and a release build.
 #
-#   ci/sanitize.sh [memcheck] [racecheck] [synccheck] [PYTEST ARGUMENTS...]
+#   ci/sanitize.sh [memcheck] [racecheck] [synccheck] [--operators] [PYTEST ARGUMENTS...]
 #
-# By default it runs memcheck on two tiny models, through prefill and decode.
+# By default it runs memcheck on two tiny models, through prefill and decode. --operators adds the operator tests,
+# without those of real sizes.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -13,7 +14,14 @@ while [[ ${1-} =~ ^(memcheck|racecheck|synccheck)$ ]]; do
   shift
 done
 ((${#tools[@]})) || tools=(memcheck)
-(($#)) || set -- tests/test_models.py::test_graph_from_the_genai_builder
+models=tests/test_models.py::test_graph_from_the_genai_builder
+if [[ ${1-} == --operators ]]; then
+  set -- "${@:2}" -m "not gpu" "$models" tests/test_hybrid_{chunks,decode,operators}.py \
+    tests/test_{packed_attention,quantized_cache,windowed_cache,general_attention,attention}.py \
+    tests/test_{matmul_nbits,streamed_gemv,dense,tree,norm,small_operators,general_operators}.py \
+    tests/test_{rare_forms,reported_cases,properties}.py
+fi
+(($#)) || set -- "$models"
 
 if ! command -v compute-sanitizer >/dev/null; then
   echo "error: compute-sanitizer was not found. Put the CUDA toolkit's bin folder on PATH" >&2

@@ -8,15 +8,12 @@ import pytest
 
 from nibble_models.shapes import SHAPES
 from support.generation import reference_logits
+from support.marks import slow
 from support.program import with_tokenizer
 
 SEEDED = replace(SHAPES["tiny-hybrid"], context=1024)
 FP16, GDN, BF16 = "qwen35-int4-fp16", "qwen35-int4-fp16-gdn", "qwen35-int4-bf16-graph"
 STYLES = ("fixed", "growing-mask", "plain")
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.fixture

@@ -12,13 +12,10 @@ from nibble_models.shapes import SHAPES
 from support import packed
 from support.compare import assert_same_bits
 from support.generation import Generation, Style, decode, reference_logits, tokens
+from support.marks import slow
 from support.models import MIXED, TINY
 from support.program import DIFFERENT, with_tokenizer, write_words
 from support.values import overwrite
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def convert(cli, source, out, *flags):

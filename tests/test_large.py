@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from nibble_models.shapes import SHAPES
 from support.attention import Attention, check_in_place
 from support.compare import assert_logits_close, assert_same_bits
 from support.generation import Generation, Style, decode, reference_logits, tokens
@@ -75,6 +76,19 @@ def test_layer_of_an_8b_model(each_arch, seeded):
     folder, ids, chunks = seeded(ONE_LAYER), tokens(1, 12), decode(9, 3)
     got = Generation(each_arch.open(folder), folder, Style.FIXED).feed(ids, chunks)
     assert_logits_close(got, reference_logits(folder, ids, chunks), FP16)
+
+
+def test_whole_model_over_32k_tokens(nibble, seeded):
+    """The prompt comes in chunks, which keep the CPU provider's scores small."""
+    shape = replace(SHAPES["tiny"], heads=2, kv_heads=1, head_size=128)
+    folder, ids, chunks = seeded(shape), tokens(1, 32768 + 8), [2048] * 16 + [1] * 8
+    want = reference_logits(folder, ids, chunks)
+    for options in ({}, {"arch": "sm_80"}):
+        session = nibble.open(folder, **options)
+        assert_logits_close(Generation(session, folder, Style.FIXED, capacity=ids.size).feed(ids, chunks), want, FP16)
+        assert session.kernels("attention_prefill")
+        assert session.kernels("attention_decode")
+        assert session.stats["replays"] >= 6
 
 
 @pytest.mark.parametrize(("batch", "steps"), [(1, 2000), (32, 100)])
