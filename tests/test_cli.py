@@ -226,6 +226,20 @@ def test_inspect_and_the_plugin_ignore_a_norm_s_unread_statistics(cli, nibble, t
     assert report["fused"] == cli.report("inspect", tiny)["fused"]
 
 
+def test_inspect_sees_a_statistic_that_only_a_branch_reads(cli, nibble, tmp_path):
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 21]>
+        g (float[2, 8] x, float[8] s, bool c) => (float[2, 8] y, float[2, 1] z) {
+            y, mean = LayerNormalization(x, s)
+            z = If(c) <then_branch = a () => (float[2, 1] p) {p = Neg(mean)},
+                       else_branch = b () => (float[2, 1] q) {q = Abs(mean)}>
+        }""")
+    onnx.save(model, tmp_path / "model.onnx")
+    by_plugin = nibble.open(model.SerializeToString(), cpu_fallback=True).stats["declined"]
+    by_program = cli.report("inspect", tmp_path / "model.onnx")["declined"]
+    assert by_program["LayerNormalization"] == by_plugin["LayerNormalization"] == {"output 1 is not supported": 1}
+
+
 def test_inspect_takes_any_onnx_file(cli, tmp_path):
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [2, 2]) for name in "xy")
     nodes = [helper.make_node("Mul", ["x", "x"], ["square"]), helper.make_node("Det", ["square"], ["y"])]

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime as ort
 import pytest
 
@@ -16,6 +17,7 @@ from support.models import TINY
 from support.program import as_snapshot, copy_model, with_foreign_operator
 
 pytestmark = pytest.mark.usefixtures("nibble")
+ONE_STEP = ("1x1", "--tokens", 1, "--prefills", 1)
 
 
 def python(*arguments, before=(), **variables):
@@ -89,14 +91,33 @@ def test_a_snapshot_in_the_hugging_face_cache(tiny, tmp_path, shared):
     assert len(list((tmp_path / "model/blobs").iterdir())) == len(list(tiny.iterdir()))
 
 
-def test_links_elsewhere_are_left_alone(cli, tiny, tmp_path):
-    for folder, source in [(tmp_path / "first", tiny), (tmp_path / "second", tmp_path / "first")]:
-        folder.mkdir()
-        for path in tiny.iterdir():
-            (folder / path.name).symlink_to(source / path.name)
-    package.open_session(tmp_path / "second")
-    cli.run("bench", tmp_path / "second", "1x1", "--tokens", 1, "--prefills", 1)
-    assert all(path.is_symlink() for path in tmp_path.glob("*/*"))
+def test_shared_blobs_in_a_subfolder(cli, tiny, tmp_path):
+    model = copy_model(tiny, tmp_path / "model")
+    (model / "data").mkdir()
+    onnx.save(onnx.load(tiny / "model.onnx"), model / "model.onnx", save_as_external_data=True, location="data/w")
+    got, want = (package.open_session(folder) for folder in (as_snapshot(model, tmp_path / "a", shared=True), tiny))
+    np.testing.assert_array_equal(first_logits(got, 5), first_logits(want, 5))
+    cli.run("bench", as_snapshot(model, tmp_path / "b", shared=True), *ONE_STEP)
+
+
+def test_a_blob_that_cannot_be_mended_gets_a_warning(cli, tiny, tmp_path):
+    snapshot = as_snapshot(tiny, tmp_path, shared=True)
+    (snapshot / "README.md").symlink_to("../../blobs/loop")
+    (tmp_path / "model/blobs/loop").symlink_to("loop")
+    with pytest.warns(RuntimeWarning, match=r"README\.md .*HF_HUB_DISABLE_SHARED_BLOBS"):
+        package.open_session(snapshot)
+    assert "may refuse README.md" in cli.run("bench", snapshot, *ONE_STEP).stderr
+
+
+@pytest.mark.parametrize("place", ["model", "other/snapshots/main"])
+def test_links_outside_the_cache_are_left_alone(cli, tiny, tmp_path, place):
+    model, link = copy_model(tiny, tmp_path / place), tmp_path / "blobs/current"
+    link.parent.mkdir()
+    link.symlink_to(model / "genai_config.json")
+    (model / "notes").symlink_to(link)
+    package.open_session(model)
+    cli.run("bench", model, *ONE_STEP)
+    assert link.is_symlink()
 
 
 def test_the_statistics_of_a_stranger_are_refused(nibble, tiny):

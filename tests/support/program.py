@@ -61,11 +61,11 @@ def copy_model(source: Path, target: Path) -> Path:
 
 def as_snapshot(source: Path, hub: Path, *, shared: bool) -> Path:
     """A copy as Hugging Face's cache holds it. Each `shared` blob is a link to a file in a folder of its own."""
-    blobs, snapshot = copy_model(source, hub / "model/blobs"), hub / "model/snapshots/main"
-    snapshot.mkdir(parents=True)
-    for index, path in enumerate(sorted(blobs.iterdir())):
-        (snapshot / path.name).symlink_to(f"../../blobs/{index}")
+    blobs, snapshot = hub / "model/blobs", copy_model(source, hub / "model/snapshots/main")
+    blobs.mkdir()
+    for index, path in enumerate(sorted(filter(Path.is_file, snapshot.rglob("*")))):
         blob = path.rename(blobs / str(index))
+        path.symlink_to(os.path.relpath(blob, path.parent))
         if shared:
             (hub / f"blobs/{index}").mkdir(parents=True)
             blob.symlink_to(blob.rename(hub / f"blobs/{index}/contents"))

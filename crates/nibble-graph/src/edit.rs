@@ -1,7 +1,7 @@
 //! Small tools for building and changing graphs.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
 use crate::{Attribute, Constant, DataType, Graph, Node, Value, ValueId};
@@ -79,6 +79,8 @@ impl<'a> Graph<'a> {
         let mut read = vec![false; self.values.len()];
         let inputs = self.nodes.iter().flat_map(|node| node.inputs.iter().flatten());
         inputs.chain(&self.outputs).for_each(|id| read[id.0] = true);
+        let in_branches: HashSet<&str> = self.nodes.iter().flat_map(Node::branch_inputs).collect();
+        read.iter_mut().zip(&self.values).for_each(|(read, value)| *read |= in_branches.contains(&*value.name));
         for node in self.nodes.iter_mut().filter(|node| node.op_type.ends_with("LayerNormalization")) {
             for output in node.outputs.iter_mut().skip(1).take(2) {
                 output.take_if(|id| !read[id.0]);

@@ -88,6 +88,15 @@ impl<'a> Index<ValueId> for Graph<'a> {
 }
 
 impl Node<'_> {
+    /// The names of the inputs of its subgraphs, among which are the outer values that they read.
+    pub fn branch_inputs(&self) -> impl Iterator<Item = &str> {
+        let branches = self.attributes.values().filter_map(|attribute| match attribute {
+            Attribute::Graph(branch) => Some(branch),
+            _ => None,
+        });
+        branches.flat_map(|branch| branch.inputs.iter().map(move |&id| &*branch[id].name))
+    }
+
     pub fn is(&self, domain: &str, op_type: &str) -> bool {
         self.op_type == op_type && self.domain == domain
     }

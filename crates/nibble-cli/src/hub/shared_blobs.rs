@@ -4,24 +4,33 @@
 use std::path::Path;
 use std::{fs, io};
 
-/// Mends the files beside a model's graph, and warns of those that it cannot. Nothing outside such a cache changes.
+use super::files_below;
+
+/// Mends the files in and below a graph's folder, if that is in a snapshot, and warns of those that it cannot.
 pub fn unshare(graph: &Path) {
-    for entry in graph.parent().and_then(|folder| folder.read_dir().ok()).into_iter().flatten().flatten() {
-        if let Err(error) = unshare_file(&entry.path()) {
-            let file = entry.file_name();
+    let Some(folder) = graph.parent().and_then(|folder| folder.canonicalize().ok()) else { return };
+    let Some(snapshots) = folder.ancestors().find(|above| above.ends_with("snapshots")) else { return };
+    let Ok(blobs) = snapshots.with_file_name("blobs").canonicalize() else { return };
+    for file in files_below(&folder) {
+        let link = folder.join(&file);
+        let Ok(blob) = link.read_link().map(|target| link.with_file_name(target)) else { continue };
+        let is_blob = blob.parent().is_some_and(|parent| parent.canonicalize().is_ok_and(|parent| parent == blobs));
+        // A failure does not count if another process has mended the blob meanwhile.
+        if is_blob
+            && blob.is_symlink()
+            && let Err(error) = harden(&blob, &blobs)
+            && blob.is_symlink()
+        {
             eprintln!(
-                "warning: ONNX Runtime may refuse {} ({error}); download it with HF_HUB_DISABLE_SHARED_BLOBS=1",
-                file.display()
+                "warning: ONNX Runtime may refuse {file} ({error}); download it with HF_HUB_DISABLE_SHARED_BLOBS=1"
             );
         }
     }
 }
 
-fn unshare_file(link: &Path) -> io::Result<()> {
-    let Ok(blob) = link.read_link().map(|target| link.with_file_name(target)) else { return Ok(()) };
-    if let Some(blobs) = blob.parent().filter(|folder| folder.ends_with("blobs") && blob.is_symlink()) {
-        let shared = blob.canonicalize()?;
-        tempfile::Builder::new().make_in(blobs, |new| fs::hard_link(&shared, new))?.persist(&blob)?;
-    }
-    Ok(())
+fn harden(blob: &Path, blobs: &Path) -> io::Result<()> {
+    let (shared, scratch) = (blob.canonicalize()?, tempfile::tempdir_in(blobs)?);
+    let new = scratch.path().join("blob");
+    fs::hard_link(shared, &new)?;
+    fs::rename(new, blob)
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use nibble_graph::packed::{self, PAST_SLOTS, PRESENT_SLOTS};
-use nibble_graph::{Attribute, Attributes, Graph, MICROSOFT_DOMAIN, Node, ValueId};
+use nibble_graph::{Attributes, Graph, MICROSOFT_DOMAIN, Node, ValueId};
 
 use crate::model::Model;
 
@@ -57,11 +57,7 @@ impl<'g> Layer<'g> {
 
 fn check_private(graph: &Graph<'_>, owner: &Node<'_>, id: ValueId) -> Result<()> {
     let name = &graph[id].name;
-    let in_branch = |attribute: &Attribute<'_>| match attribute {
-        Attribute::Graph(branch) => branch.inputs.iter().any(|&input| branch[input].name == *name),
-        _ => false,
-    };
-    let reads = |node: &&Node<'_>| node.inputs.contains(&Some(id)) || node.attributes.values().any(in_branch);
+    let reads = |node: &&Node<'_>| node.inputs.contains(&Some(id)) || node.branch_inputs().any(|input| input == name);
     match graph.nodes.iter().filter(reads).find(|node| node.outputs != owner.outputs) {
         Some(reader) => bail!("a {} node also reads its cache {name}, and would get packed bytes", reader.op_type),
         None => Ok(()),
