@@ -98,8 +98,7 @@ pub fn run(args: &Args) -> Result<()> {
     let model = args.common.open_model()?;
     let other_model = args.model_b.as_deref().map(Model::open).transpose().context("side B")?;
     let model_b = other_model.as_ref().unwrap_or(&model);
-    let (width, width_b) = (model.signature.logits_width, model_b.signature.logits_width);
-    ensure!(width == width_b, "side A has {width} logits a token and side B has {width_b}");
+    model.check_same_width(model_b, ["side A", "side B"])?;
     [&model, model_b].into_iter().try_for_each(|model| args.timing.check_lengths(model, args.tokens))?;
     let (runtime, plugin_a) = args.common.start()?;
     let plugin_b = match args.plugin_b.as_deref().map(|path| Plugin::resolve(Some(path))).transpose()? {

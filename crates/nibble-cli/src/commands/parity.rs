@@ -127,8 +127,7 @@ pub fn run(args: &Args) -> Result<bool> {
         "only Nibble runs a packed cache, so ONNX Runtime's own providers cannot be the reference. Measure the cost of \
          packing with `nibble eval --baseline ORIGINAL`, or compare with --against nibble"
     );
-    let (width, reference_width) = (model.signature.logits_width, source.signature.logits_width);
-    ensure!(width == reference_width, "the model has {width} logits a token and the reference has {reference_width}");
+    model.check_same_width(source, ["the model", "the reference"])?;
     let is_bf16 = model.signature.is_bf16 || source.signature.is_bf16;
     let bounds = (!args.exact).then_some(if is_bf16 { Bounds::BF16 } else { Bounds::FP16 });
     let (prompts, tokenizer) = prompts(args, &model)?;

@@ -78,6 +78,13 @@ impl Model {
         (0..case.batch).map(|_| (0..case.prompt_length).map(|_| random.u32(..vocabulary)).collect()).collect()
     }
 
+    /// Fails if the logits of the two models, which the message calls by these names, differ in width.
+    pub fn check_same_width(&self, other: &Self, [name, other_name]: [&str; 2]) -> Result<()> {
+        let (width, other) = (self.signature.logits_width, other.signature.logits_width);
+        ensure!(width == other, "{name} has {width} logits a token and {other_name} has {other}");
+        Ok(())
+    }
+
     /// Fails if a sequence of this many tokens is longer than the model allows.
     pub fn check_length(&self, tokens: usize) -> Result<()> {
         let context = self.config.context_length;

@@ -83,7 +83,8 @@ pub fn run(args: &Args) -> Result<()> {
     let layers = layers::find(&model, &graph).with_context(cannot)?;
     let mut notices = Vec::new();
     let mut packings = choose(args, &graph, &layers, &mut notices)?;
-    notices.extend(check(&model.file.packed(&packings)?).with_context(cannot)?);
+    let mut converted = model.file.packed(&packings)?;
+    notices.extend(check(&converted).with_context(cannot)?);
     let prepare = |text: &PathBuf| Calibration::prepare(&args.common, &model, text, args.context);
     let calibration = args.calibrate.as_ref().map(prepare).transpose()?;
 
@@ -94,8 +95,9 @@ pub fn run(args: &Args) -> Result<()> {
     if let Some(calibration) = calibration {
         let open = |file: &OnnxFile| draft.write(&name, file.bytes()).and_then(|_| Model::open(draft.path()));
         notices.extend(calibration.run(&graph, &layers, &mut packings, open).context("cannot calibrate")?);
+        converted = model.file.packed(&packings)?;
     }
-    draft.write(&name, model.file.packed(&packings)?.bytes())?;
+    draft.write(&name, converted.bytes())?;
     Model::open(draft.path()).with_context(cannot)?;
     draft.finish()?;
 

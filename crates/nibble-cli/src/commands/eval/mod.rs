@@ -89,8 +89,7 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 fn check_comparable(model: &Model, tokenizer: &Tokenizer, baseline: &Model) -> Result<()> {
-    let (width, other) = (model.signature.logits_width, baseline.signature.logits_width);
-    ensure!(width == other, "the model has {width} logits a token and the baseline has {other}");
+    model.check_same_width(baseline, ["the model", "the baseline"])?;
     let agree = !Tokenizer::exists_for(baseline) || tokenizer.has_tokens_of(&Tokenizer::open(baseline, true)?);
     ensure!(agree, "the model and the baseline have different tokenizers, so their logits cannot be compared");
     Ok(())
