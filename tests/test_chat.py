@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from nibble_models.shapes import SHAPES
+from support.marks import slow
 from support.program import FAILED, ORT_PACKAGE, configure, with_tokenizer
 
 SAME_BITS = ("-o", "batch_invariant=1")
@@ -47,10 +48,10 @@ def check_against_generate(cli, folder, tmp_path, answers, template):
 @pytest.mark.parametrize(
     ("kind", "template", "reused"),
     [
-        pytest.param("dense", KEEPS, [0, 9, 16], marks=pytest.mark.slow),
+        slow("dense", KEEPS, [0, 9, 16]),
         ("dense", REWRITES, [0, 9, 7]),
         ("hybrid", REWRITES, [0, 9, 0]),
-        pytest.param("evicting", REWRITES, [0, 9, 0], marks=pytest.mark.slow),
+        slow("evicting", REWRITES, [0, 9, 0]),
     ],
     ids=["kept", "rewritten", "hybrid", "evicting"],
 )

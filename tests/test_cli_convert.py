@@ -15,6 +15,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from nibble_models import exports
 from nibble_models.key_bias import with_key_bias
+from support.marks import slow
 from support.models import TINY
 from support.packed import row_bytes
 from support.program import FAILED, copy_model, edit_graph, with_foreign_operator
@@ -136,7 +137,7 @@ SAMPLE = ("gemma3-int4-fp16", "qwen35-int4-fp16", "phi2-int4-fp16")
 RUNNABLE = [name for name in exports.names() if not any(part in name for part in ("cpu", "webgpu", "-sm"))]
 
 
-@pytest.mark.parametrize("name", [n if n in SAMPLE else pytest.param(n, marks=pytest.mark.slow) for n in RUNNABLE])
+@pytest.mark.parametrize("name", [n if n in SAMPLE else slow(n) for n in RUNNABLE])
 def test_real_exports_convert(cli, export, tmp_path, name):
     source, out = export(name), tmp_path / "out"
     cli.run("convert", source, out, "--keys", "turbo4", "--values", "turbo2")

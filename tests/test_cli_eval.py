@@ -10,6 +10,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from support.generation import Generation, Style, tokens
+from support.marks import slow
 from support.models import MIXED
 from support.program import FAILED, ORT_PACKAGE, copy_model, edit_graph, with_tokenizer, write_words
 
@@ -72,7 +73,7 @@ def test_the_figures_match_numpy(cli, original, converted, text, expected):
     assert f"{expected['kl_divergence']:.5f} nats" in printed
 
 
-@pytest.mark.parametrize("chunk", [pytest.param(7, marks=pytest.mark.slow), CONTEXT])
+@pytest.mark.parametrize("chunk", [slow(7), CONTEXT])
 def test_a_prefill_reads_the_packed_cache_as_decode_does(cli, original, converted, text, expected, chunk):
     """A step that saw its own keys and values unpacked would have no divergence at all in a window of one step."""
     flags = ("--baseline", original, "--text", text, "--context", CONTEXT, "--prefill-chunk", chunk)

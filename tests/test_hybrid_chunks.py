@@ -7,11 +7,11 @@ import pytest
 
 from support.compare import TOLERANCE, assert_close, assert_same_bits
 from support.hybrid import Recurrence
+from support.marks import slow
 from support.values import BF16, FP16, FP32
 
 CHUNKED = {"linear_attention_chunk_prepare", "linear_attention_chunk_state"}
-slow = pytest.mark.slow
-each_type = pytest.mark.parametrize("dtype", [FP16, pytest.param(BF16, marks=slow)], ids=str)
+each_type = pytest.mark.parametrize("dtype", [FP16, slow(BF16)], ids=str)
 
 
 def check(provider, *cases):
@@ -36,12 +36,12 @@ def test_token_counts(each_arch, dtype):
     check(each_arch, *map(Recurrence(dtype).linear_attention, [32, 33, 63, 64, 161]))
 
 
-@slow
+@pytest.mark.slow
 def test_the_portable_ring(nibble):
     check(nibble.with_options(arch="sm_80"), Recurrence().linear_attention(161))
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "form",
     [
@@ -64,12 +64,12 @@ def test_gated_delta_net(each_arch, dtype):
     check_net(each_arch, Recurrence(dtype), 70, activations=True)
 
 
-@slow
+@pytest.mark.slow
 def test_gated_delta_net_with_three_axes(nibble):
     check_net(nibble, Recurrence(key_size=64, value_size=48), 45, activations=False, flat=True)
 
 
-@slow
+@pytest.mark.slow
 def test_an_fp32_state_in_linear_attention(nibble):
     case = Recurrence().linear_attention(40)
     case.feeds["past"], present = case.feeds["past"].astype(FP32), case.expected["present"]
@@ -154,8 +154,8 @@ def test_an_fp32_state_outside_the_range_of_fp16(nibble, edit):
     "form",
     [
         {"dtype": FP32},
-        *(pytest.param(form, marks=slow) for form in ({"per_key_decay": True}, {"key_size": 256}, {"value_size": 24})),
-        pytest.param({"query_heads": 4}, marks=slow),
+        *(slow(form) for form in ({"per_key_decay": True}, {"key_size": 256}, {"value_size": 24})),
+        slow({"query_heads": 4}),
     ],
     ids=str,
 )

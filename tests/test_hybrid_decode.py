@@ -11,11 +11,12 @@ from support.case import Case, node
 from support.compare import TOLERANCE, assert_close, assert_same_bits
 from support.delta_layer import Layer
 from support.generation import Generation, Style, tokens
+from support.marks import slow
 from support.matmul import matmul_nbits, quantised
 from support.provider import REFUSED
 from support.values import BF16, FP16, download, normal, upload
 
-slow, gpu = pytest.mark.slow, pytest.mark.gpu
+gpu = pytest.mark.gpu
 STATES = {"recent": "earlier", "present": "past"}
 SEPARATE = {"causal_convolution", "linear_attention", "linear_attention_fused", "gated_rms_norm", "lp_norm"}
 
@@ -44,9 +45,9 @@ def in_place(session, case):
         (Layer("chain"), [1, 4]),
         (Layer("net"), [3]),
         (Layer("loose"), [3]),
-        pytest.param(Layer("chain", BF16, key_heads=1, heads=1, taps=2, bias=False), [1, 9], marks=slow),
-        pytest.param(Layer("net", BF16), [1], marks=slow),
-        pytest.param(Layer("loose", BF16), [2], marks=slow),
+        slow(Layer("chain", BF16, key_heads=1, heads=1, taps=2, bias=False), [1, 9]),
+        slow(Layer("net", BF16), [1]),
+        slow(Layer("loose", BF16), [2]),
         *(pytest.param(Layer(form, FP16, 16, 48), [1, 8, 32], marks=gpu) for form in ("chain", "net", "loose")),
     ],
     ids=str,
@@ -69,8 +70,8 @@ def test_a_delta_layer_is_one_launch(each_arch, layer, batches):
     ("layer", "count"),
     [
         (Layer("chain"), 2),
-        pytest.param(Layer("loose"), 2, marks=slow),
-        pytest.param(Layer("net", size=64), 1, marks=slow),
+        slow(Layer("loose"), 2),
+        slow(Layer("net", size=64), 1),
     ],
     ids=str,
 )
@@ -115,10 +116,10 @@ def projections(count, k, n, narrow):
     ("count", "k", "n", "narrow", "joined"),
     [
         (1, 2176, 230, 9, True),
-        pytest.param(8, 4224, 200, 16, True, marks=slow),
-        pytest.param(3, 128, 16, 2, True, marks=slow),
-        pytest.param(1, 256, 33, 4, False, marks=slow),
-        pytest.param(9, 256, 64, 4, False, marks=slow),
+        slow(8, 4224, 200, 16, True),
+        slow(3, 128, 16, 2, True),
+        slow(1, 256, 33, 4, False),
+        slow(9, 256, 64, 4, False),
         *(pytest.param(count, 5120, 16384, 48, True, marks=gpu) for count in (1, 8)),
     ],
 )
@@ -129,7 +130,7 @@ def test_narrow_dense_products_join_their_neighbour(each_arch, count, k, n, narr
     assert bool(fused.kernels("dense")) != joined
 
 
-@pytest.mark.parametrize("k", [2176, pytest.param(2048, marks=slow), pytest.param(3000, marks=slow)])
+@pytest.mark.parametrize("k", [2176, slow(2048), slow(3000)])
 def test_teams_share_an_odd_tile(each_arch, on_gpu, k):
     """Most blocks get a run of three tiles. In the portable kernel each tile has one team."""
     case = matmul_nbits((1,), quantised(k, 5120 if on_gpu else 160))
@@ -142,9 +143,9 @@ def test_teams_share_an_odd_tile(each_arch, on_gpu, k):
 @pytest.mark.parametrize(
     ("sizes", "prompt"),
     [
-        pytest.param({"heads": 12, "kv_heads": 2}, 3, marks=slow),
-        pytest.param({"heads": 12, "kv_heads": 1, "head_size": 96}, 3, marks=slow),
-        pytest.param({"heads": 6, "kv_heads": 1}, 260, marks=slow),
+        slow({"heads": 12, "kv_heads": 2}, 3),
+        slow({"heads": 12, "kv_heads": 1, "head_size": 96}, 3),
+        slow({"heads": 6, "kv_heads": 1}, 260),
         pytest.param({"heads": 24, "kv_heads": 4}, 700, marks=gpu),
     ],
     ids=str,

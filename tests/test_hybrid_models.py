@@ -6,6 +6,7 @@ import pytest
 from support import whole_hybrid
 from support.compare import MODEL_FACTOR, TOLERANCE, assert_close, assert_logits_close, assert_same_bits, errors
 from support.generation import Generation, Style, decode, reference_logits, tokens
+from support.marks import slow
 from support.provider import REFUSED
 from support.values import FP32
 
@@ -123,7 +124,7 @@ def test_batch_invariance_of_a_long_prompt(each_arch, export, name):
         assert_same_states(states(alone), final)
 
 
-@pytest.mark.parametrize("name", [FP16, pytest.param(GDN, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", [FP16, slow(GDN)])
 def test_a_fault_in_a_long_step_leaves_every_state_unchanged(nibble, export, name):
     generation = Generation(nibble.open(export(name)), export(name), Style.GROWING_MASK)
     generation.step(tokens(1, 3))

@@ -14,6 +14,7 @@ from support import hybrid, whole_hybrid
 from support.compare import assert_logits_close
 from support.generation import Generation, Style, tokens
 from support.hybrid import Recurrence
+from support.marks import slow
 from support.provider import REFUSED, open_on_cpu
 from support.values import BF16, FP32
 
@@ -109,7 +110,7 @@ def older(source, folder):
     return folder
 
 
-@pytest.mark.parametrize("name", ["qwen35-int4-fp16", pytest.param("qwen35-int4-bf16-graph", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["qwen35-int4-fp16", slow("qwen35-int4-bf16-graph")])
 def test_a_whole_model(nibble, export, tmp_path, name):
     folder, ids = older(export(name), tmp_path), tokens(1, 37)
     generation = Generation(nibble.open(folder), folder, Style.FIXED)

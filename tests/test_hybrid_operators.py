@@ -10,6 +10,7 @@ from support import hybrid
 from support.case import Case
 from support.compare import TOLERANCE, assert_close, assert_same_bits
 from support.hybrid import Recurrence
+from support.marks import slow
 from support.provider import REFUSED, open_on_cpu
 from support.values import BF16, FP16, FP32, download, normal, upload
 
@@ -33,7 +34,7 @@ def test_convolution(nibble, dtype, tokens):
     check(nibble, "causal_convolution", hybrid.convolution(tokens, dtype))
 
 
-@pytest.mark.parametrize("dtype", [FP16, pytest.param(BF16, marks=pytest.mark.slow), FP32], ids=str)
+@pytest.mark.parametrize("dtype", [FP16, slow(BF16), FP32], ids=str)
 def test_contiguous_channels_change_no_bits(nibble, dtype):
     case, strided = hybrid.transposed_convolution(67, dtype), hybrid.convolution(67, dtype, channels=132)
     assert_same_bits(
@@ -147,8 +148,8 @@ def test_lp_norm(nibble, dtype, axis, p):
     [
         hybrid.gated_norm(FP16, 128, 23),
         hybrid.lp_norm(FP16, -1, 2, 35),
-        pytest.param(hybrid.gated_norm(BF16, 160, 23), marks=pytest.mark.slow),
-        pytest.param(hybrid.lp_norm(BF16, -1, 1, 35), marks=pytest.mark.slow),
+        slow(hybrid.gated_norm(BF16, 160, 23)),
+        slow(hybrid.lp_norm(BF16, -1, 1, 35)),
     ],
 )
 def test_many_heads_get_the_bits_of_few(nibble, case):

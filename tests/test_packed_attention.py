@@ -10,6 +10,7 @@ import pytest
 from support import packed
 from support.attention import CACHES
 from support.compare import TOLERANCE, assert_close, assert_same_bits
+from support.marks import slow
 from support.packed_attention import JUNK, PackedAttention, assert_encodes, run_in_place
 from support.provider import REFUSED
 from support.values import BF16, FP16, FP32, download, normal, overwrite, upload
@@ -18,11 +19,6 @@ QWEN3 = PackedAttention(heads=8, size=128, packed=True, rotary=128, norm=True, t
 HYBRID = PackedAttention(BF16, heads=6, kv_heads=1, size=256, keys="q8", values="turbo2", centred=True)
 SMALL = PackedAttention(keys="turbo4", values="q8")
 FLASH = {"packed_append", "packed_expand", "packed_restore"}
-slow = pytest.mark.slow
-
-
-def slowly(*values):
-    return [pytest.param(value, marks=slow) for value in values]
 
 
 def check_all_paths(provider, attention):
@@ -38,7 +34,7 @@ def self_attention(provider, attention, vectors):
     return case, provider.open(case.model()).run(case.feeds)
 
 
-@pytest.mark.parametrize("length", [1, 2, 8, 9, 32, 33, 255, 256, 257, 512, 513, 768, 769, *slowly(2049, 4100)])
+@pytest.mark.parametrize("length", [1, 2, 8, 9, 32, 33, 255, 256, 257, 512, 513, 768, 769, slow(2049), slow(4100)])
 def test_decode(each_arch, length):
     assert QWEN3.check(each_arch, [length], 1).kernels("packed_") == {"packed_decode"}
 
@@ -48,7 +44,7 @@ def test_ragged_decode(each_arch, lengths):
     assert QWEN3.check(each_arch, lengths, 1).kernels("packed_") == {"packed_decode"}
 
 
-@pytest.mark.parametrize("past", [0, *slowly(250, 790)])
+@pytest.mark.parametrize("past", [0, slow(250), slow(790)])
 @pytest.mark.parametrize("new", [2, 3, 16, 17, 130])
 def test_several_tokens(each_arch, past, new):
     kernels = QWEN3.check(each_arch, [past + new], new).kernels("packed_")
@@ -62,12 +58,12 @@ def test_padded_prompts_and_ragged_chunks(each_arch, lengths, new):
     assert QWEN3.check(each_arch, lengths, new).kernels("packed_")
 
 
-@pytest.mark.parametrize("attention", [HYBRID, *slowly(SMALL)], ids=["hybrid", "small"])
+@pytest.mark.parametrize("attention", [HYBRID, slow(SMALL)], ids=["hybrid", "small"])
 def test_mixed_formats(each_arch, attention):
     assert attention.check(each_arch, [800, 3, 50], 1).kernels("packed_") == {"packed_decode"}
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [64, 128, 256])
 @pytest.mark.parametrize(("keys", "values"), list(itertools.product(packed.FORMATS, repeat=2)))
 def test_every_pair_of_formats(each_arch, keys, values, size):
@@ -97,13 +93,13 @@ FORMS = {
 }
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_forms(each_arch, form):
     check_all_paths(each_arch, FORMS[form])
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize(("length", "new"), [(1500, 1), (700, 3), (700, 40)])
 def test_a_window_far_from_the_start(each_arch, length, new):
     assert replace(QWEN3, window=300).check(each_arch, [length], new).kernels("packed_")
@@ -114,8 +110,8 @@ def test_given_positions(each_arch, new):
     assert QWEN3.check(each_arch, [50], new, positions=[np.arange(new) * 37 % 900 + 7]).kernels("packed_")
 
 
-@pytest.mark.parametrize("capacity", [27, *slowly(20)])
-@pytest.mark.parametrize("attention", [QWEN3, *slowly(HYBRID)], ids=["qwen3", "hybrid"])
+@pytest.mark.parametrize("capacity", [27, slow(20)])
+@pytest.mark.parametrize("attention", [QWEN3, slow(HYBRID)], ids=["qwen3", "hybrid"])
 def test_a_windowed_cache_follows_a_full_one(each_arch, attention, capacity):
     attention, length, kept = replace(attention, window=20), 0, 0
     full, sliding = (
@@ -140,7 +136,7 @@ def test_a_windowed_cache_follows_a_full_one(each_arch, attention, capacity):
     assert len(sliding.kernels("attention_window")) == 3
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [64, 128, 256])
 @pytest.mark.parametrize(("form", "bound"), [("turbo2", 0.1175), ("turbo3", 0.03455), ("turbo4", 0.0095), ("q8", 5e-5)])
 def test_the_error_on_gaussian_data_is_lloyd_and_maxs(nibble, form, bound, size):
@@ -164,16 +160,12 @@ def test_the_model_keeps_the_released_bytes():
     }
 
 
-@pytest.mark.parametrize("tokens", [12, *slowly(24)], ids=["decode", "flash"])
+@pytest.mark.parametrize("tokens", [12, slow(24)], ids=["decode", "flash"])
 @pytest.mark.parametrize(
     "attention",
     [
         replace(QWEN3, packed=False, rotary=0, norm=False),
-        *(
-            pytest.param(PackedAttention(dtype, keys=f, values=f), marks=slow)
-            for dtype in (FP16, BF16)
-            for f in packed.FORMATS
-        ),
+        *(slow(PackedAttention(dtype, keys=f, values=f)) for dtype in (FP16, BF16) for f in packed.FORMATS),
     ],
     ids=lambda attention: f"{attention.keys}-{attention.size}-{attention.dtype}",
 )
@@ -206,7 +198,7 @@ def test_a_value_that_is_not_finite_reaches_only_the_queries_that_see_it(each_ar
     assert spoilt.sum() == spoilt[0, 2:, 1].size
 
 
-@slow
+@pytest.mark.slow
 def test_fusion_changes_no_bits(each_arch):
     case = QWEN3.case([900, 31], 1)
     fused, apart = (each_arch.open(case.model(), fusion=fusion) for fusion in (1, 0))
@@ -216,7 +208,7 @@ def test_fusion_changes_no_bits(each_arch):
     assert apart.kernels("packed_") - fused.kernels() == {"packed_append"}
 
 
-@pytest.mark.parametrize("attention", [QWEN3, *slowly(replace(HYBRID, heads=2))], ids=["qwen3", "hybrid"])
+@pytest.mark.parametrize("attention", [QWEN3, slow(replace(HYBRID, heads=2))], ids=["qwen3", "hybrid"])
 def test_batch_invariance(each_arch, attention):
     case = attention.case([1000, 70], 40, capacity=1001)
     session = each_arch.open(case.model(), batch_invariant=1)
@@ -231,7 +223,7 @@ def test_batch_invariance(each_arch, attention):
         assert_same_bits(part["present_k"], feeds["past_k"])
 
 
-@pytest.mark.parametrize("new", [1, *slowly(5, 20)])
+@pytest.mark.parametrize("new", [1, slow(5), slow(20)])
 def test_replay_follows_the_lengths_and_a_fault_leaves_the_cache_alone(each_arch, new):
     cases = [
         QWEN3.case(lengths, new, capacity=900, total=900) for lengths in ([50, 30], [31, 60], [850, 21], [40, 900])

@@ -12,7 +12,6 @@ from support.matmul import pack
 from support.provider import REFUSED, open_on_cpu
 from support.values import BF16, FP8, FP32, download, overwrite, upload
 
-slow = pytest.mark.slow
 each_code = pytest.mark.parametrize("code", ["int8", "int4", "fp8"])
 LIMITS = {"int8": (-128, 127), "int4": (-8, 7), "fp8": (-448, 448)}
 KINDS = {False: "PER_TENSOR", True: "PER_CHANNEL"}
@@ -104,7 +103,7 @@ def test_decode_and_prefill(each_arch, code):
     assert session.kernels("attention_prefill")
 
 
-@slow
+@pytest.mark.slow
 @each_code
 @pytest.mark.parametrize(
     "form",
@@ -142,7 +141,7 @@ def test_ties_go_to_even_and_a_scale_of_zero_stores_zero(nibble):
     assert not outputs["Y"].any()
 
 
-@slow
+@pytest.mark.slow
 @each_code
 @pytest.mark.parametrize("new", [1, 40])
 def test_keys_are_normalised_and_rotated_first(nibble, code, new):
@@ -154,7 +153,7 @@ def test_keys_are_normalised_and_rotated_first(nibble, code, new):
     assert_same_bits(run(nibble.open(case.model()), case)["present_k"], attention.encode("k", keys))
 
 
-@slow
+@pytest.mark.slow
 @each_code
 @pytest.mark.parametrize("invariant", [0, 1])
 def test_a_cache_that_evicts(each_arch, code, invariant):
@@ -166,7 +165,7 @@ def test_a_cache_that_evicts(each_arch, code, invariant):
         verify(case, run(session, case, in_place=True))
 
 
-@slow
+@pytest.mark.slow
 def test_a_borrowed_cache(nibble):
     case = Quantized(code="int4").coded_step([70, 5], 3)
     case.feeds |= {past: case.expected[present] for present, past in CACHES.items()}
@@ -206,7 +205,7 @@ def test_replay_and_a_bad_length(nibble, code):
         assert_same_bits(download(inputs[past]), outputs[present])
 
 
-@slow
+@pytest.mark.slow
 def test_batch_invariance(each_arch):
     whole = Quantized(rotary=64).coded_step([140], 140, capacity=140)
     session = each_arch.open(whole.model(), batch_invariant=1)

@@ -6,6 +6,7 @@ import pytest
 
 from support.compare import assert_same_bits
 from support.generation import Generation, Style, decode, tokens
+from support.marks import slow
 from support.models import DECODERS, TINY
 
 
@@ -32,7 +33,7 @@ def check_options(provider, folder, batch, prompt):
 # Each prompt has between 65 and 128 tokens, so that they share their kernels.
 @pytest.mark.parametrize(
     ("batch", "prompt"),
-    [(1, 70), (8, 9), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(3, 23), (32, 3)])],
+    [(1, 70), (8, 9), *(slow(*case) for case in [(3, 23), (32, 3)])],
 )
 def test_options_change_no_bits(each_arch, decoder, batch, prompt):
     check_options(each_arch, decoder, batch, prompt)
