@@ -6,6 +6,7 @@ pub mod cache;
 pub mod cuda;
 mod device;
 mod launch;
+mod memory;
 pub mod pool;
 pub mod sources;
 mod stream;
@@ -14,5 +15,6 @@ pub mod tuner;
 
 pub use device::{Device, DeviceInfo, Download, MappedMemory, Recording};
 pub use launch::{Address, Kernel, KernelSpec, Launch, TensorMap};
+pub use memory::Memory;
 pub use sources::{KernelOrigin, Sources};
 pub use stream::{Stream, Streams};

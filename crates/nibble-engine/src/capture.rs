@@ -3,10 +3,9 @@
 use std::sync::{Arc, Mutex, Weak};
 
 use anyhow::{Error, Result, anyhow};
-use nibble_device::{Address, Device, Launch, Stream};
+use nibble_device::{Address, Device, Launch, Memory, Stream};
 
 use crate::lock;
-use crate::memory::Memory;
 
 /// What the callers' graphs held until they were destroyed. It cannot be dropped on the thread that learns of that.
 static RELEASED: Mutex<Vec<Box<dyn Send>>> = Mutex::new(Vec::new());

@@ -4,13 +4,12 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, bail};
-use nibble_device::{Address, Device, MappedMemory};
+use nibble_device::{Address, Device, MappedMemory, Memory};
 use nibble_ops::Buffer;
 use rustc_hash::FxHashMap;
 
 use crate::layout::ALIGNMENT;
 use crate::lock;
-use crate::memory::Memory;
 
 /// Offsets in the fixed memory. The `Fault` record comes first; its `report` pointer follows the padded flag.
 const REPORT_POINTER: usize = 8;

@@ -45,7 +45,6 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use capture::Capture;
 pub use claim::{Claim, Declined, claim};
 pub use cuda_options::STREAM_OPTION;
-pub use memory::Memory;
 pub use options::{GRAPHS_ALIAS, Options, cache_dir};
 pub use program::{Arguments, Preparation, RunMode};
 pub use read_speed::read_speed;

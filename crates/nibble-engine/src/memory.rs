@@ -3,31 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use nibble_device::{Address, Device};
-
-/// One allocation; freed on drop.
-pub struct Memory {
-    device: Arc<dyn Device>,
-    pub address: Address,
-    pub bytes: usize,
-}
-
-impl Memory {
-    pub fn new(device: &Arc<dyn Device>, bytes: usize) -> Result<Self> {
-        Ok(Self { device: device.clone(), address: device.allocate(bytes)?, bytes })
-    }
-
-    pub(crate) fn idle(device: &Arc<dyn Device>, bytes: usize) -> Result<Self> {
-        Ok(Self { device: device.clone(), address: device.streams()?.allocate_idle(bytes)?, bytes })
-    }
-}
-
-impl Drop for Memory {
-    fn drop(&mut self) {
-        // Freeing fails only on a device that is lost, which the next call on it reports.
-        let _ = self.device.free(self.address);
-    }
-}
+use nibble_device::{Address, Device, Memory};
 
 /// A session's weights, and the option `gpu_mem_limit`.
 pub(crate) struct Budget {

@@ -4,10 +4,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-use nibble_device::{Device, KernelOrigin, KernelSpec};
+use nibble_device::{Device, KernelOrigin, KernelSpec, Memory};
 use nibble_ops::{Buffer, Call, Place};
-
-use crate::memory::Memory;
 
 const THREADS: usize = 512;
 const LOADS: usize = 8;

@@ -6,8 +6,7 @@ use std::ptr::null_mut;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, anyhow};
-use nibble_device::Address;
-use nibble_engine::Memory;
+use nibble_device::{Address, Memory};
 use ort_sys::{
     OrtAllocator, OrtAllocatorType, OrtDeviceMemoryType, OrtMemoryInfo, OrtMemoryInfoDeviceType, OrtSyncStream,
 };

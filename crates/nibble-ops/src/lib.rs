@@ -1,7 +1,6 @@
 //! Operators. Each validates its node at load and, for given input shapes, returns launches as data.
 
 mod ahead;
-mod allocation;
 mod along_axis;
 mod attention;
 mod call;
@@ -24,6 +23,7 @@ mod norm;
 mod op;
 mod params;
 mod planner;
+mod published;
 mod reduce;
 mod registry;
 mod rotary;

@@ -5,13 +5,12 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
-use nibble_device::{Address, Device, Kernel, KernelOrigin, KernelSpec};
+use nibble_device::{Address, Device, Kernel, KernelOrigin, KernelSpec, Memory};
 use nibble_graph::{Constant, DataType, Graph, Linear, ValueId};
 
 use crate::ahead::CompileAhead;
-use crate::allocation::Allocation;
 use crate::linear::{Packed, pack, same_weights};
-use crate::{Buffer, Call, Place, Target, Tensor};
+use crate::{Buffer, Call, Place, Target, Tensor, published};
 
 /// The host keeps the elements of integer constants up to this size, for shape arithmetic.
 const MOST_KNOWN: usize = 1024;
@@ -23,9 +22,9 @@ pub struct WeightStore {
     device: Arc<dyn Device>,
     target: Target,
     origin: KernelOrigin,
-    allocations: Vec<Arc<Allocation>>,
+    allocations: Vec<Arc<Memory>>,
     /// Other stores' allocations that stand in for its own, if it may have any.
-    borrowed: Option<Vec<Arc<Allocation>>>,
+    borrowed: Option<Vec<Arc<Memory>>>,
     /// Both by [`fingerprint`].
     plain: HashMap<u64, Vec<(ValueId, Address)>>,
     packed: HashMap<u64, Vec<(Linear, Packed)>>,
@@ -88,7 +87,7 @@ impl WeightStore {
         self.ahead.finish()?;
         self.release_staging()?;
         self.device.trim()?;
-        self.device.synchronize().inspect(|()| Allocation::publish(&self.allocations))
+        self.device.synchronize().inspect(|()| published::publish(&self.allocations))
     }
 
     /// The weights of `linear`, whose activations are of `dtype`, in the packed layout.
@@ -161,7 +160,7 @@ impl WeightStore {
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<Address> {
-        let allocation = Allocation::new(&self.device, bytes)?;
+        let allocation = Arc::new(Memory::new(&self.device, bytes)?);
         let address = allocation.address;
         self.allocations.push(allocation);
         Ok(address)
@@ -171,7 +170,7 @@ impl WeightStore {
     fn share(&mut self, address: Address) -> Result<Address> {
         let Some(borrowed) = &mut self.borrowed else { return Ok(address) };
         let index = self.allocations.iter().rposition(|own| own.address == address).expect("the store has made it");
-        let Some(other) = self.allocations[index].find_equal()? else { return Ok(address) };
+        let Some(other) = published::find_equal(&self.allocations[index])? else { return Ok(address) };
         self.allocations.swap_remove(index);
         borrowed.push(other.clone());
         Ok(other.address)
