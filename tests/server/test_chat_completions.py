@@ -161,6 +161,10 @@ def schema(**keywords):
         (schema(type="array", uniqueItems=True), "response_format", "uniqueItems"),
         (schema(**{"$ref": "#/absent"}), "response_format", "absent"),
         (schema(name="s", description="", schema={"type": "null"}), "response_format", "nothing around it"),
+        (schema(**{"$ref": "#"}), "response_format", "back to itself"),
+        # In one of the two, the quotation's limit falls within a character.
+        (schema(type="string", minLength="é" * 80), "response_format", "minLength"),
+        (schema(type="string", minLength="a" + "é" * 80), "response_format", "minLength"),
         (schema(city="string"), "response_format", "none of type"),
         ({"response_format": {"type": "json_object", "json_schema": {}}}, "response_format", "the type json_schema"),
         ({"response_format": {"type": "text", "schema": {}}}, "response_format", "the type json_schema"),
@@ -177,6 +181,14 @@ def test_what_cannot_be_honoured_is_refused(families, fields, param, cause):
 def test_a_schema_that_nothing_can_start_is_refused(families):
     with pytest.raises(openai.BadRequestError, match="back to itself"):
         families("llama").create(model="m", messages=SAYS, **schema(**{"$ref": "#"}))
+
+
+def test_a_dead_end_within_an_answer_is_the_schema_s_fault(families):
+    loop = {"$ref": "#/$defs/loop"}
+    fields = schema(type="object", properties={"a": loop}, required=["a"], **{"$defs": {"loop": loop}})
+    with pytest.raises(openai.BadRequestError, match="back to itself") as refusal:
+        families("llama").create(model="m", messages=SAYS, **fields)
+    assert refusal.value.param == "response_format"
 
 
 def test_a_schema_s_counts_may_be_floats(families):

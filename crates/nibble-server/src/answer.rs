@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use axum::body::Body;
-use axum::http::{StatusCode, header};
+use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use nibble_generate::reply::{BadField, Delta, Fields, Job, Reader, Stop};
 use nibble_generate::{Event, Finish, Generation, Request, Sampling};
@@ -268,7 +268,7 @@ impl Answer {
                 }
                 Event::Failed { error, .. } => {
                     self.has_failed = true;
-                    return Err(ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}")));
+                    return Err(ApiError::of_answer(error));
                 }
             }
         }

@@ -28,6 +28,14 @@ impl ApiError {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
     }
 
+    /// Why an answer has failed. That is the server's fault, unless it names a field of the request.
+    pub fn of_answer(error: anyhow::Error) -> Self {
+        if error.is::<BadField>() {
+            return error.into();
+        }
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}"))
+    }
+
     pub fn with_code(self, code: &'static str) -> Self {
         Self { code: Some(code), ..self }
     }

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 
 use super::chat::{Chat, ToolChoice};
 use super::dialect::{CallFormat, Dialect, Opening};
+use super::fields::BadField;
 use crate::json::make_integers;
 use crate::model::Model;
 use crate::sampling::Constraint;
@@ -20,35 +21,43 @@ use crate::text::Pieces;
 const MOST_SCHEMA_BYTES: usize = 128 << 10;
 
 /// A compiled grammar, and how far an answer has come in it.
-pub struct Grammar(Matcher);
+pub struct Grammar {
+    matcher: Matcher,
+    /// The request's field that it comes from. A dead end may show only in the answer, and is that field's fault.
+    field: &'static str,
+}
 
 impl Clone for Grammar {
     /// llguidance's plain clones would share a lexer, and with it the limit on its states.
     fn clone(&self) -> Self {
-        Self(self.0.deep_clone())
+        Self { matcher: self.matcher.deep_clone(), ..*self }
     }
 }
 
 impl Constraint for Grammar {
     fn allowed(&mut self, mask: &mut [u32]) -> Result<()> {
-        let allowed = self.0.compute_mask_or_eos().map_err(first_lines)?;
+        let allowed = self.matcher.compute_mask_or_eos().map_err(|error| blame(self.field, error))?;
         mask.iter_mut().zip(allowed.as_slice()).for_each(|(word, allowed)| *word = *allowed);
         Ok(())
     }
 
     fn accept(&mut self, token: u32) -> Result<()> {
         // Once it has stopped, the token can only be an end token.
-        if self.0.is_stopped() && !self.0.is_error() {
+        if self.matcher.is_stopped() && !self.matcher.is_error() {
             Ok(())
         } else {
-            self.0.consume_token(token).map_err(first_lines)
+            self.matcher.consume_token(token).map_err(|error| blame(self.field, error))
         }
     }
 
     /// It shares the lexer, so what it works out there serves the answer too.
     fn fork(&self) -> Box<dyn Constraint> {
-        Box::new(Self(self.0.clone()))
+        Box::new(Self { matcher: self.matcher.clone(), ..*self })
     }
+}
+
+fn blame(field: &str, error: anyhow::Error) -> anyhow::Error {
+    first_lines(error).context(BadField::new(field))
 }
 
 /// llguidance goes on to quote the grammar, which the caller has not written.
@@ -108,7 +117,16 @@ impl Compiler {
         Ok(Self { factory, pieces, dialect })
     }
 
-    pub fn compile(&self, wanted: &Wanted<'_>) -> Result<Grammar> {
+    /// `field` is the one that calls for it.
+    pub fn compile(&self, wanted: &Wanted<'_>, field: &'static str) -> Result<Grammar> {
+        // A reference to itself leaves a schema no first token. Behind reasoning, that would show only in the answer.
+        if wanted.chat.is_some() && wanted.schema.is_some_and(|schema| schema.to_string().contains("$ref")) {
+            self.matcher(&Wanted { schema: wanted.schema, chat: None })?;
+        }
+        Ok(Grammar { matcher: self.matcher(wanted)?, field })
+    }
+
+    fn matcher(&self, wanted: &Wanted<'_>) -> Result<Matcher> {
         let mut lark = Lark { compiler: self, rules: String::new(), schemas: 0, schema_bytes: 0 };
         let content = wanted.schema.map(|schema| lark.json(schema, true));
         let start = match wanted.chat {
@@ -118,10 +136,18 @@ impl Compiler {
         let bytes = lark.schema_bytes;
         ensure!(bytes <= MOST_SCHEMA_BYTES, "the schema has {bytes} bytes, and the limit is {MOST_SCHEMA_BYTES}");
         let text = format!("start: {start}\n{}TEXT: /(?s:.+)/\nBREAK: /\\n{{1,2}}/\n", lark.rules);
-        let parser = self.factory.create_parser(TopLevelGrammar::from_lark(text)).map_err(first_lines)?;
-        let grammar = Grammar(Matcher::new(Ok(parser)));
+        let matcher = self.parse(&text).map_err(|error| {
+            // llguidance cuts what it quotes at a fixed byte, and panics if that lies within a character.
+            let has_panicked = error.to_string().starts_with("panic: ");
+            let in_ascii = || self.parse(&text.replace(|letter: char| !letter.is_ascii(), "_")).err();
+            first_lines(has_panicked.then(in_ascii).flatten().unwrap_or(error))
+        })?;
         // Some grammars prove too large only now.
-        grammar.clone().allowed(&mut []).map(|()| grammar)
+        matcher.deep_clone().compute_mask_or_eos().map(|_| matcher).map_err(first_lines)
+    }
+
+    fn parse(&self, lark: &str) -> Result<Matcher> {
+        Ok(Matcher::new(Ok(self.factory.create_parser(TopLevelGrammar::from_lark(lark.into()))?)))
     }
 }
 

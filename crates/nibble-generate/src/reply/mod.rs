@@ -104,14 +104,14 @@ impl Frontend {
         job.request().check(&self.model)?;
         if let Some(field) = wanted.field() {
             ensure!(!job.generation.ignore_end, "ignore_eos cannot go with {field}, whose answer has an end");
-            job.grammar = Some(self.compile(&wanted).context(BadField::new(field))?);
+            job.grammar = Some(self.compile(&wanted, field).context(BadField::new(field))?);
         }
         Ok(job)
     }
 
-    fn compile(&self, wanted: &Wanted<'_>) -> Result<Grammar> {
+    fn compile(&self, wanted: &Wanted<'_>, field: &'static str) -> Result<Grammar> {
         let pieces = self.tokenizer()?.pieces();
         let compiler = self.compiler.get_or_init(|| Compiler::new(&self.model, pieces.clone(), self.dialect));
-        compiler.as_ref().map_err(|error| anyhow::anyhow!("{error:#}"))?.compile(wanted)
+        compiler.as_ref().map_err(|error| anyhow::anyhow!("{error:#}"))?.compile(wanted, field)
     }
 }
