@@ -26,6 +26,7 @@ class Statistics(TypedDict):
     invalidations: int
     caller_captures: int
     prepared: int
+    stand_in_steps: int
     host_seconds: dict[str, float]
     kernels: dict[str, int]
     kernel_sources: dict[str, int]

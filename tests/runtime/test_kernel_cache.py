@@ -7,8 +7,11 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from onnx import TensorProto, helper
+
+from support.matmul import matmul
 
 PR_CAPBSET_DROP, CAP_DAC_OVERRIDE = 24, 1
 # Prints the sum, and how many kernels the process compiled.
@@ -82,3 +85,35 @@ def test_a_read_only_folder_is_read_and_costs_only_time_where_it_is_empty(run, c
     for path in [cache, *cache.rglob("*")]:
         path.chmod(0o555)
     assert run(preexec_fn=obey_permissions) == (0, 0)
+
+
+# With one core, one thread compiles ahead, and it is far from the prompt's own tile when the prompt comes.
+PROMPT_TWICE = """
+import ctypes, json, os, sys, numpy, onnxruntime as ort
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+plugin, folder = sys.argv[1:]
+ort.register_execution_provider_library("nibble", plugin)
+providers = [("NibbleExecutionProvider", {"cache_dir": folder + "/cache", "compile_ahead": "1"})]
+session = ort.InferenceSession(folder + "/model.onnx", providers=providers, enable_fallback=False)
+library, counts, text = ctypes.CDLL(plugin), [], ctypes.create_string_buffer(1 << 16)
+for name in "first", "second":
+    numpy.save(f"{folder}/{name}", session.run(None, {"inputs_embeds": numpy.load(folder + "/x.npy")})[0])
+    library.nibble_stats_json(text, ctypes.c_size_t(len(text)))
+    counts.append([json.loads(text.value)[0][key] for key in ("stand_in_steps", "replays")])
+print(counts)
+"""
+
+
+@pytest.mark.slow
+def test_a_prompt_runs_on_stand_ins_once_with_the_same_bits(plugin, tmp_path):
+    case = matmul((1, 70), 512, 64)
+    np.save(tmp_path / "x.npy", case.feeds["A"])
+    case.nodes[0].input[0] = "inputs_embeds"
+    case.feeds, case.dims = {"inputs_embeds": case.feeds["A"]}, {"inputs_embeds": ["batch", "tokens", 512]}
+    (tmp_path / "model.onnx").write_bytes(case.model())
+    printed = subprocess.check_output([sys.executable, "-c", PROMPT_TWICE, plugin, tmp_path], timeout=600)
+    # Had the second run taken the same kernels, they would have been recorded and replayed.
+    assert json.loads(printed) == [[1, 0], [1, 0]]
+    first, second = (np.load(tmp_path / f"{name}.npy") for name in ("first", "second"))
+    assert first.tobytes() == second.tobytes()
+    case.verify({"Y": first})

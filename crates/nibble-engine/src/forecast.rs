@@ -16,6 +16,8 @@ use crate::plan::{self, PlanKey};
 
 const TOKEN_INPUTS: [&str; 2] = ["input_ids", "inputs_embeds"];
 const MOST_TOKENS: usize = 16384;
+/// Up to this many tokens, a step has few kernels to choose from, and is over sooner than the host could make a plan.
+const SHORT_STEP: usize = 64;
 /// Of a paged cache, as onnxruntime-genai's builder sets it by default.
 const BLOCK_TOKENS: usize = 256;
 
@@ -23,21 +25,34 @@ const BLOCK_TOKENS: usize = 256;
 pub(crate) struct Forecast {
     compiler: Arc<Compiler>,
     cancelled: Arc<AtomicBool>,
+    stand_in_target: Option<Target>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Forecast {
-    pub fn start(compiler: &Arc<Compiler>, model: &Arc<Model>, target: &Target) -> Self {
-        let mut forecast = Self { compiler: compiler.clone(), cancelled: Arc::default(), thread: None };
+    pub fn start(compiler: &Arc<Compiler>, model: &Arc<Model>, target: &Target, stand_ins: bool) -> Self {
+        let stand_in_target = stand_ins.then(|| Target { stand_ins, ..target.clone() });
+        let mut forecast =
+            Self { compiler: compiler.clone(), cancelled: Arc::default(), stand_in_target, thread: None };
         let (compiler, model, target) = (compiler.clone(), model.clone(), target.clone());
-        let cancelled = forecast.cancelled.clone();
+        let (cancelled, stand_in_target) = (forecast.cancelled.clone(), forecast.stand_in_target.clone());
         let plan = move || {
-            let wanted = steps(&model, &target).take_while(|_| !cancelled.load(Ordering::Relaxed));
-            wanted.for_each(|calls| compiler.compile_later(calls));
+            let wanted = steps(&model, &target, stand_in_target.as_ref());
+            wanted.take_while(|_| !cancelled.load(Ordering::Relaxed)).for_each(|calls| compiler.compile_later(calls));
         };
         // Without the thread, steps compile what they need.
         forecast.thread = background::spawn("nibble-forecast", plan).ok();
         forecast
+    }
+
+    /// Has these calls' kernels compiled too, if they were not foreseen.
+    pub fn add(&self, calls: Vec<Call>) {
+        self.compiler.compile_later(calls);
+    }
+
+    /// The target that plans with [stand-ins](crate::stand_ins), if those are among its kernels.
+    pub fn stand_in_target(&self) -> Option<&Target> {
+        self.stand_in_target.as_ref()
     }
 }
 
@@ -58,22 +73,37 @@ struct Step {
     capacity: usize,
 }
 
+impl Step {
+    fn prefill(batch: usize, tokens: usize) -> Self {
+        Self { batch, tokens, capacity: tokens + 256 }
+    }
+}
+
 /// The calls of each likely step, the likeliest first. A model that is no decoder has none.
-fn steps<'a>(model: &'a Model, target: &'a Target) -> impl Iterator<Item = Vec<Call>> + 'a {
+fn steps<'a>(
+    model: &'a Model,
+    target: &'a Target,
+    stand_in_target: Option<&'a Target>,
+) -> impl Iterator<Item = Vec<Call>> + 'a {
     let is_decoder = model.argument_names[..model.inputs.len()].iter().any(|name| TOKEN_INPUTS.contains(&&**name));
-    let calls = move |step, head_size| {
+    let calls = move |target, step, head_size| {
         let drafts = plan::drafts(model, &key(model, step, head_size)?, target).ok()?;
         Some(drafts.into_iter().flat_map(|draft| draft.calls).collect())
     };
     // Exports leave a cache's last axis symbolic, and only the right size plans.
     let first = Step { batch: 1, tokens: 1, capacity: 256 };
-    let head_size = is_decoder.then(|| (8..=512).step_by(8).find(|&size| calls(first, size).is_some())).flatten();
-    head_size.into_iter().flat_map(move |size| ladder().into_iter().filter_map(move |step| calls(step, size)))
+    let head_size =
+        is_decoder.then(|| (8..=512).step_by(8).find(|&size| calls(target, first, size).is_some())).flatten();
+    // No step can do without the first two kinds, so they come before the quickest tiles of long prompts.
+    let long = [512, 128].map(|tokens| (stand_in_target.unwrap_or(target), Step::prefill(1, tokens)));
+    let (short, rest): (Vec<_>, Vec<_>) = ladder().into_iter().partition(|step| step.batch * step.tokens <= SHORT_STEP);
+    let all = long.into_iter().chain(short.into_iter().chain(rest).map(move |step| (target, step)));
+    head_size.into_iter().flat_map(move |size| all.clone().filter_map(move |(target, step)| calls(target, step, size)))
 }
 
 /// Products choose their kernels by the step's tokens in all, and attention by those of a sequence and by the batch.
 fn ladder() -> Vec<Step> {
-    let prefill = |batch, tokens: usize| Step { batch, tokens, capacity: tokens + 256 };
+    let prefill = Step::prefill;
     let decode = |batch, capacity| Step { batch, tokens: 1, capacity };
     let doublings = |most: usize| (0..=most.ilog2()).map(|power| 1 << power);
     let mut steps = vec![decode(1, 256)];
@@ -93,15 +123,16 @@ fn ladder() -> Vec<Step> {
     distinct
 }
 
-/// After a prompt, the shapes of a step of one token for each sequence, as far as they can be told. A prompt counts
-/// only if the device takes longer over it than the host needs for another plan.
+/// Whether the step is a prompt of more than [`SHORT_STEP`] tokens in all.
+pub(crate) fn is_long_prompt(model: &Model, key: &PlanKey) -> bool {
+    let tokens = key.inputs(model).zip(&model.argument_names).find(|(_, name)| TOKEN_INPUTS.contains(&name.as_str()));
+    matches!(tokens, Some(((&[batch, tokens, ..], _), _)) if tokens > 1 && batch * tokens > SHORT_STEP)
+}
+
+/// After a long prompt, the shapes of a step of one token for each sequence, as far as they can be told.
 pub(crate) fn after_prompt(model: &Model, key: &PlanKey) -> Option<PlanKey> {
-    const LEAST_TOKENS: usize = 64;
-    let inputs = || key.inputs(model).zip(&model.argument_names);
-    let ((shape, _), _) = inputs().find(|(_, name)| TOKEN_INPUTS.contains(&name.as_str()))?;
-    shape.first_chunk::<2>().filter(|&&[batch, tokens]| tokens > 1 && batch * tokens >= LEAST_TOKENS)?;
-    let mut next = PlanKey::default();
-    for ((shape, elements), name) in inputs() {
+    let mut next = is_long_prompt(model, key).then(PlanKey::default)?;
+    for ((shape, elements), name) in key.inputs(model).zip(&model.argument_names) {
         let mut shape = shape.to_vec();
         match (name.as_str(), &mut shape[..]) {
             ("input_ids" | "inputs_embeds", [_, tokens, ..]) | ("position_ids", [.., tokens])

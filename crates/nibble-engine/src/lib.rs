@@ -36,6 +36,7 @@ mod read_speed;
 mod recordings;
 mod refusals;
 mod session;
+mod stand_ins;
 mod statistics;
 mod stopwatch;
 mod template;

@@ -159,6 +159,7 @@ impl Options {
             batch_invariant: self.batch_invariant,
             gemm: self.gemm,
             expert_layout: self.expert_layout,
+            stand_ins: false,
         }
     }
 

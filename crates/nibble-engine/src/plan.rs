@@ -188,6 +188,12 @@ impl Plans {
         Ok(&self.recent[0])
     }
 
+    /// A plan that is not kept, and that has nothing in common with the others.
+    pub fn apart(&mut self, model: &Model, key: &PlanKey, resources: Resources<'_>) -> Result<Plan> {
+        self.made += 1;
+        Plan::derive(model, key, self.made, None, resources)
+    }
+
     /// Most nodes follow the tokens, which are the first input, so a plan for as many has most to give to a new one.
     pub fn alike(&self, key: &PlanKey) -> Option<&Arc<Plan>> {
         self.recent.iter().find(|plan| plan.key.first_shape() == key.first_shape())

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Error, Result, ensure};
 use nibble_device::{Address, Device};
 use nibble_ops::{GemmMode, Target};
 use rustc_hash::FxHashMap;
 
 use crate::binding::{Addresses, Binding, Origin, Step};
 use crate::capture::{Capture, PinnedArenas};
-use crate::compiler::Compiler;
+use crate::compiler::{Compiler, Uncompiled};
 use crate::faults::Faults;
 use crate::forecast::{self, Forecast};
 use crate::kernels::Kernels;
@@ -18,6 +18,7 @@ use crate::model::Model;
 use crate::plan::{self, Plan, PlanKey, Plans, Resources};
 use crate::profile::Profile;
 use crate::recordings::{Outcome, Recordings};
+use crate::stand_ins::StandIns;
 use crate::stopwatch::Stopwatch;
 use crate::{Options, known};
 
@@ -84,6 +85,7 @@ pub(crate) struct Program {
     forecast: Option<Forecast>,
     model: Arc<Model>,
     plans: Plans,
+    stand_ins: StandIns,
     /// Each prepared shape has a track of its own, so going from one to another binds and patches nothing.
     prepared: FxHashMap<PlanKey, (Arc<Plan>, usize)>,
     /// All other shapes share the first.
@@ -105,6 +107,7 @@ impl Program {
             forecast,
             model,
             plans: Plans::default(),
+            stand_ins: StandIns::default(),
             prepared: FxHashMap::default(),
             tracks: vec![Track::new(options)],
             track: 0,
@@ -116,6 +119,10 @@ impl Program {
 
     pub fn prepared(&self) -> usize {
         self.prepared.len()
+    }
+
+    pub fn stand_in_steps(&self) -> usize {
+        self.stand_ins.steps()
     }
 
     /// What the last step launched.
@@ -142,6 +149,23 @@ impl Program {
         self.track = track;
         stopwatch.lap(|seconds| &mut seconds.plan);
         Ok(plan.clone())
+    }
+
+    /// Takes over where [`Program::plan`] has failed with `error`, if stand-ins can help.
+    fn plan_with_stand_ins(&mut self, shared: &mut Shared, error: Error) -> Result<Arc<Plan>> {
+        let Shared { kernels, faults, stopwatch, .. } = shared;
+        let missing = error.downcast::<Uncompiled>()?;
+        let forecast = self.forecast.as_ref().filter(|_| self.stand_ins.suit(&self.model, &self.key));
+        let Some((forecast, target)) = forecast.zip(forecast.and_then(Forecast::stand_in_target)) else {
+            return Err(missing.into());
+        };
+        let plan =
+            self.plans.apart(&self.model, &self.key, Resources { target, kernels, faults, in_capture: false })?;
+        self.stand_ins.note(&self.key);
+        forecast.add(missing.0);
+        self.track = 0;
+        stopwatch.lap(|seconds| &mut seconds.plan);
+        Ok(Arc::new(plan))
     }
 
     /// Finds the step's memory, and works out its launches.
@@ -189,7 +213,7 @@ impl Program {
 
     /// Queues one step.
     pub fn step(&mut self, shared: &mut Shared, arguments: &mut dyn Arguments, graphs: bool) -> Result<Outcome> {
-        let plan = self.plan(shared, arguments, false)?;
+        let plan = self.plan(shared, arguments, false).or_else(|error| self.plan_with_stand_ins(shared, error))?;
         self.bind(shared, arguments, &plan, None)?;
         let Shared { device, kernels, profile, stopwatch, .. } = shared;
         let (device, Track { binding, recordings }) = (&**device, &mut self.tracks[self.track]);
@@ -214,7 +238,7 @@ impl Program {
         // Choosing a library's algorithm would take the device.
         let wanted = self.forecast.is_some() && target.gemm != GemmMode::Tuned;
         let next = wanted.then(|| forecast::after_prompt(&self.model, &self.key)).flatten();
-        if let Some(next) = next.filter(|next| self.plans.alike(next).is_none()) {
+        if let Some(next) = next {
             // If the step comes, it meets any failure again.
             _ = self.plans.get(&self.model, &next, Resources { target, kernels, faults, in_capture: false });
         }

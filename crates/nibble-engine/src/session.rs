@@ -162,8 +162,11 @@ impl Session {
         shared.budget.weight_bytes += model.weights.bytes();
         lock(&self.counts).weight_bytes = shared.budget.weight_bytes;
         let model = Arc::new(model);
-        let forecast =
-            (self.options.compile_ahead == Some(true)).then(|| Forecast::start(&self.compiler, &model, &self.target));
+        let forecast = (self.options.compile_ahead == Some(true)).then(|| {
+            // A caller's capture needs the kernels that a run before it has made.
+            let stand_ins = self.options.user_compute_stream.is_none();
+            Forecast::start(&self.compiler, &model, &self.target, stand_ins)
+        });
         programs.push(Program::new(programs.len(), model, forecast, &self.options));
         Ok(ProgramId(programs.len() - 1))
     }
@@ -204,6 +207,7 @@ impl Session {
             // Counting happens while the device is busy.
             let replayed = self.account(shared, outcome)?.replayed;
             lock(&self.counts).add_step(replayed, program.origins(), &shared.kernels.names);
+            lock(&self.counts).stand_in_steps = programs.iter().map(Program::stand_in_steps).sum();
             if mode.synchronize {
                 shared.device.synchronize()?;
                 self.report(shared)?;

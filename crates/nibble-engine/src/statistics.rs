@@ -31,6 +31,7 @@ pub(crate) struct Counts {
     invalidations: u64,
     pub caller_captures: u64,
     pub prepared: usize,
+    pub stand_in_steps: usize,
     pub host_seconds: HostSeconds,
     pub weight_bytes: usize,
     pub arena_bytes: usize,

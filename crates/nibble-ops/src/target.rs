@@ -38,6 +38,9 @@ pub struct Target {
     pub batch_invariant: bool,
     pub gemm: GemmMode,
     pub expert_layout: ExpertLayout,
+    /// Whether long products take a tile that serves any number of tokens. It has the bits of the quickest, and stands
+    /// in for that one while it is compiled.
+    pub stand_ins: bool,
 }
 
 impl Target {
@@ -54,6 +57,7 @@ impl Target {
         batch_invariant: false,
         gemm: GemmMode::Invariant,
         expert_layout: ExpertLayout::Auto,
+        stand_ins: false,
     };
 
     /// Whether a kernel may start while the one ahead of it still runs.

@@ -106,9 +106,12 @@ pub(super) fn choose(target: &Target, weights: &Packed, tokens: usize, slices: u
 }
 
 fn quickest(target: &Target, weights: &Packed, tokens: usize, slices: usize) -> Result<Gemm> {
-    candidates(target, weights, tokens, slices)
-        .into_iter()
-        .min_by_key(|gemm| gemm.estimate(&RATES, target, weights, tokens))
+    let candidates = candidates(target, weights, tokens, slices);
+    // Whether these fit does not depend on the tokens.
+    let stand_ins = candidates.iter().filter(|gemm| target.stand_ins && gemm.splits == 1 && gemm.cluster == [1, 1]);
+    (stand_ins.max_by_key(|gemm| gemm.tiles() * gemm.tokens))
+        .or_else(|| candidates.iter().min_by_key(|gemm| gemm.estimate(&RATES, target, weights, tokens)))
+        .copied()
         .context("the GPU has too little shared memory")
 }
 
