@@ -3,7 +3,7 @@
 use std::fs::OpenOptions;
 use std::io::Write;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
@@ -19,6 +19,7 @@ use crate::kernels::Kernels;
 use crate::memory::{Arena, Budget, TrimOnDrop};
 use crate::model::Model;
 use crate::options::arch_name;
+use crate::pending::{Pending, Ticket};
 use crate::profile::Profile;
 use crate::program::{Program, Shared};
 use crate::recordings::Outcome;
@@ -58,6 +59,7 @@ pub struct Session {
 struct State {
     programs: Vec<Program>,
     shared: Shared,
+    pending: Pending,
     /// Last, so that the other fields have freed their memory.
     _trim: TrimOnDrop,
 }
@@ -108,7 +110,12 @@ impl Session {
             stopwatch: Stopwatch::new(),
             device: device.clone(),
         };
-        let state = Arc::new(Mutex::new(State { programs: Vec::new(), shared, _trim: TrimOnDrop(device.clone()) }));
+        let state = Arc::new(Mutex::new(State {
+            programs: Vec::new(),
+            shared,
+            pending: Pending::default(),
+            _trim: TrimOnDrop(device.clone()),
+        }));
         let mut live = lock(&LIVE);
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
         let session = Arc::new(Self {
@@ -200,7 +207,28 @@ impl Session {
 
     /// Runs one step.
     pub fn run(&self, program: ProgramId, arguments: &mut dyn Arguments, mode: RunMode) -> Result<()> {
-        self.with_kernels(|State { programs, shared, .. }| {
+        self.step(program, arguments, mode, false).map(drop)
+    }
+
+    /// As [`Session::run`], but it may leave the wait that `mode` asks for to [`Session::wait`].
+    pub fn start(&self, program: ProgramId, arguments: &mut dyn Arguments, mode: RunMode) -> Result<Option<Ticket>> {
+        self.step(program, arguments, mode, true)
+    }
+
+    /// Waits for a step, and reports its faults.
+    pub fn wait(&self, ticket: Ticket) -> Result<()> {
+        let State { shared, pending, .. } = &mut *lock(&self.state);
+        pending.redeem(ticket, || self.wait_for_device(shared))
+    }
+
+    fn step(
+        &self,
+        program: ProgramId,
+        arguments: &mut dyn Arguments,
+        mode: RunMode,
+        may_defer: bool,
+    ) -> Result<Option<Ticket>> {
+        self.with_kernels(|State { programs, shared, pending, .. }| {
             shared.faults.check().context("an earlier run, which did not synchronise, failed")?;
             let program = &mut programs[program.0];
             let outcome = program.step(shared, arguments, mode.graphs);
@@ -208,11 +236,10 @@ impl Session {
             let replayed = self.account(shared, outcome)?.replayed;
             lock(&self.counts).add_step(replayed, program.origins(), &shared.kernels.names);
             lock(&self.counts).stand_in_steps = programs.iter().map(Program::stand_in_steps).sum();
-            if mode.synchronize {
-                shared.device.synchronize()?;
-                self.report(shared)?;
+            if mode.synchronize && (!may_defer || pending.is_contended) {
+                return self.wait_for_device(shared).map(|()| None);
             }
-            Ok(())
+            Ok(mode.synchronize.then(|| pending.open()))
         })
     }
 
@@ -232,13 +259,29 @@ impl Session {
         })
     }
 
+    /// Locks the state, with no step's faults left to be picked up by another.
+    fn take_turn(&self) -> MutexGuard<'_, State> {
+        let mut state = lock(&self.state);
+        let State { shared, pending, .. } = &mut *state;
+        pending.settle(|| self.wait_for_device(shared));
+        state
+    }
+
+    fn wait_for_device(&self, shared: &mut Shared) -> Result<()> {
+        shared.device.synchronize()?;
+        self.report(shared)
+    }
+
     /// Does `work` under the lock. If that lacks kernels, they are compiled while other threads' steps go ahead.
-    fn with_kernels(&self, mut work: impl FnMut(&mut State) -> Result<()>) -> Result<()> {
+    fn with_kernels<T>(&self, mut work: impl FnMut(&mut State) -> Result<T>) -> Result<T> {
         let mut waited = 0.0;
         loop {
-            let mut state = lock(&self.state);
+            let mut state = self.take_turn();
             state.shared.stopwatch.seconds.compile += waited;
-            let Err(error) = work(&mut state) else { return Ok(()) };
+            let error = match work(&mut state) {
+                Ok(result) => return Ok(result),
+                Err(error) => error,
+            };
             drop(state);
             let start = Instant::now();
             self.compiler.compile(&error.downcast::<Uncompiled>()?.0)?;
@@ -278,14 +321,12 @@ impl Session {
     }
 
     fn drain(&self) -> Result<()> {
-        let shared = &mut lock(&self.state).shared;
-        shared.device.synchronize()?;
-        self.report(shared)
+        self.wait_for_device(&mut self.take_turn().shared)
     }
 
     /// Reports a fault that queued steps have raised so far, without waiting for them otherwise.
     pub fn poll(&self) -> Result<()> {
-        self.report(&mut lock(&self.state).shared)
+        self.report(&mut self.take_turn().shared)
     }
 
     /// One JSON object.

@@ -14,7 +14,7 @@ use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, ensure};
 use nibble_device::{Address, Stream};
-use nibble_engine::{Arguments, Capture, Preparation, ProgramId, RunMode, Session};
+use nibble_engine::{Arguments, Capture, Preparation, ProgramId, RunMode, Session, Ticket};
 
 use crate::boundary::Span;
 use crate::replay::{Noting, Replays};
@@ -71,6 +71,8 @@ pub struct Run {
     pub uploads: Vec<Address>,
     /// Only kept for a session of several programs.
     pub spans: Vec<Span>,
+    /// The step that the run's end must wait for.
+    ticket: Option<Ticket>,
 }
 
 impl Runner {
@@ -111,12 +113,13 @@ impl Runner {
     }
 
     pub fn end_run(&self) -> Result<()> {
-        let Some(run) = RUNS.with_borrow_mut(Vec::pop).filter(|run| run.capture.is_none()) else { return Ok(()) };
+        let Some(mut run) = RUNS.with_borrow_mut(Vec::pop).filter(|run| run.capture.is_none()) else { return Ok(()) };
+        let waited = run.ticket.take().map_or(Ok(()), |ticket| self.session.wait(ticket));
         // Its outputs are read and freed later, when the neighbour's stream may be gone.
         run.after_neighbour()?;
         self.session.precede_caller()?;
         // Steps that were to synchronise have done so. The others may have ended all the same, to copy an output.
-        if run.request.mode.synchronize { Ok(()) } else { self.session.poll() }
+        if run.request.mode.synchronize { waited } else { self.session.poll() }
     }
 
     /// `stream` is the one that ONNX Runtime gave the node, if any.
@@ -150,11 +153,22 @@ impl Runner {
             return self.session.capture(program, arguments, &capture);
         }
         if stream.is_null() {
-            return self.session.run(program, arguments, mode);
+            return self.step_alone(program, arguments, mode);
         }
         with_run(|run| run.after_neighbour())?;
         let stepped = self.session.run(program, arguments, mode);
         stepped.and(with_run(|run| run.before_neighbour()).map(drop))
+    }
+
+    /// A step with no neighbour. If it is the run's only one and all its tensors are the caller's, nothing has to follow
+    /// it, and the wait is left to the run's end.
+    fn step_alone(&self, program: ProgramId, arguments: &mut dyn Arguments, mode: RunMode) -> Result<()> {
+        let mut ticket = self.session.start(program, arguments, mode)?;
+        with_run(|run| {
+            run.ticket = ticket.take_if(|_| !run.has_allocated && self.programs.load(Ordering::Relaxed) == 1);
+            Ok(())
+        })?;
+        ticket.map_or(Ok(()), |ticket| self.session.wait(ticket))
     }
 
     fn step_and_note(&self, id: c_int, program: ProgramId, arguments: &mut dyn Arguments, mode: RunMode) -> Result<()> {
@@ -194,6 +208,7 @@ impl Run {
             neighbour,
             uploads: Vec::new(),
             spans: Vec::new(),
+            ticket: None,
         })
     }
 

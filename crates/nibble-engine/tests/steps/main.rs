@@ -190,6 +190,19 @@ fn a_fault_is_reported_once_and_the_next_step_is_right() {
 }
 
 #[test]
+fn a_step_that_comes_before_the_wait_for_another_is_not_given_its_fault() {
+    let runner = Runner::new(graph(&["ids"], &[("Gather", &["table", "ids"], "y")], &["y"]), &[]);
+    let start = |id| runner.session.start(runner.program, &mut Bound::new(&[&[id]], 1), RunMode::DEFAULT);
+    let wait = |ticket: Option<_>| runner.session.wait(ticket.unwrap()).map_err(|error| format!("{error:#}"));
+    assert_eq!(wait(start(1).unwrap()), Ok(()));
+    assert!(wait(start(77).unwrap()).unwrap_err().contains("77"));
+    let overtaken = start(88).unwrap();
+    assert_eq!(runner.run(&[&[2]], 1).unwrap(), [[30]]);
+    assert!(wait(overtaken).unwrap_err().contains("88"));
+    assert!(start(99).is_err(), "from then on, steps wait at once");
+}
+
+#[test]
 fn threads_share_a_session() {
     let runner = &Runner::new(accumulate(), &[]);
     std::thread::scope(|scope| {
