@@ -5,23 +5,10 @@
 #include "ptx/copy.cuh"
 #include "ptx/mma.cuh"
 
-template <int kTokens, int kWarps, int kWarpTiles>
-struct GemmStage {
-  static constexpr int kRowChunks = kUnitInputs / 8, kRowsAtOnce = kWarps * kWarp / kRowChunks;
-  static constexpr int kThreadRows = kTokens / kRowsAtOnce;
-  static_assert(kTokens % kRowsAtOnce == 0, "every thread copies the same number of chunks");
-
-  Vector x[kTokens][kRowChunks];  // chunk c of token t sits at c ^ (t % 8), which keeps matrices off shared banks
+// The weights. Each warp fetches and reads only its own tiles.
+template <int kWarps, int kWarpTiles>
+struct WeightStage {
   Vector weights[kWarps * kWarpTiles][kUnitBytes / 16];
-
-  // A thread copies 8 inputs of each of its kThreadRows rows.
-  DEVICE static int row_of_thread(int i) { return i * kRowsAtOnce + threadIdx.x / kRowChunks; }
-  DEVICE static int input_of_thread() { return threadIdx.x % kRowChunks * 8; }
-
-  // Zeros come unless `valid`.
-  DEVICE void request_x(int i, const T* from, bool valid) {
-    copy_async(&x[row_of_thread(i)][threadIdx.x % kRowChunks ^ row_of_thread(i) % 8], from, valid);
-  }
 
   // `unit_of(r)` gives the source for the warp's tile r.
   template <class UnitOf>
@@ -32,16 +19,38 @@ struct GemmStage {
       const u8* from = unit_of(r);
 #pragma unroll
       for (int c = 0; c < kUnitBytes / 16; c += kWarp)
-        if (c + lane < kUnitBytes / 16) copy_async(&weights[tile][c + lane], from + (c + lane) * 16);
+        if (c + kWarp <= kUnitBytes / 16 || c + lane < kUnitBytes / 16)
+          copy_async(&weights[tile][c + lane], from + (c + lane) * 16);
     }
   }
 
-  // Adds to the sums of the first 2 kSums tokens: [tile][4 * group of 8 tokens + c], with c as in ptx/mma.cuh.
-  template <int kSums>
-  DEVICE void multiply(float (&sums)[kWarpTiles][kSums], int warp, int lane) const {
-    LaneWeights own[kWarpTiles];
+  DEVICE void load(LaneWeights (&own)[kWarpTiles], int warp, int lane) const {
 #pragma unroll
     for (int r = 0; r < kWarpTiles; ++r) own[r].load(reinterpret_cast<const u8*>(weights[warp * kWarpTiles + r]), lane);
+  }
+};
+
+// The inputs, which all warps share.
+template <int kTokens, int kWarps>
+struct InputStage {
+  static constexpr int kRowChunks = kUnitInputs / 8, kRowsAtOnce = kWarps * kWarp / kRowChunks;
+  static constexpr int kThreadRows = kTokens / kRowsAtOnce;
+  static_assert(kTokens % kRowsAtOnce == 0, "every thread copies the same number of chunks");
+
+  Vector x[kTokens][kRowChunks];  // chunk c of token t sits at c ^ (t % 8), which keeps matrices off shared banks
+
+  // A thread copies 8 inputs of each of its kThreadRows rows.
+  DEVICE static int row_of_thread(int i) { return i * kRowsAtOnce + threadIdx.x / kRowChunks; }
+  DEVICE static int input_of_thread() { return threadIdx.x % kRowChunks * 8; }
+
+  // Zeros come unless `valid`.
+  DEVICE void request_x(int i, const T* from, bool valid) {
+    copy_async(&x[row_of_thread(i)][threadIdx.x % kRowChunks ^ row_of_thread(i) % 8], from, valid);
+  }
+
+  // Adds to the sums of the first 2 kSums tokens: [tile][4 * group of 8 tokens + c], with c as in ptx/mma.cuh.
+  template <int kWarpTiles, int kSums>
+  DEVICE void multiply_by(float (&sums)[kWarpTiles][kSums], const LaneWeights (&own)[kWarpTiles], int lane) const {
     [[maybe_unused]] u32 two_steps[4];
 #pragma unroll
     for (int step = 0; step < kUnitSteps; ++step) {
@@ -66,5 +75,16 @@ struct GemmStage {
         }
       }
     }
+  }
+};
+
+// Both in one slot of a ring.
+template <int kTokens, int kWarps, int kWarpTiles>
+struct GemmStage : InputStage<kTokens, kWarps>, WeightStage<kWarps, kWarpTiles> {
+  template <int kSums>
+  DEVICE void multiply(float (&sums)[kWarpTiles][kSums], int warp, int lane) const {
+    LaneWeights own[kWarpTiles];
+    this->load(own, warp, lane);
+    this->multiply_by(sums, own, lane);
   }
 };

@@ -1,12 +1,12 @@
 //! The many-token kernels, `kernels/linear/gemm*.cu`: their shapes and their launches.
 
-use nibble_device::TensorMap;
+use nibble_device::{KernelSpec, TensorMap};
 use nibble_graph::DataType;
 
 use super::Product;
 use super::layout::{MOST_SLICES, Packed, TILE_ROWS, UNIT_INPUTS};
 use crate::norm::row_threads;
-use crate::{Call, Planner, Target};
+use crate::{Call, Place, Planner, Target};
 
 /// A deeper ring only lengthens the queues to memory.
 const MOST_UNITS: usize = 5;
@@ -56,8 +56,13 @@ impl Gemm {
     }
 
     pub fn stages(self, target: &Target, weights: &Packed) -> usize {
-        let spare = if target.warpgroup_mma { SPARE_SHARED } else { 0 };
-        let fitting = (target.shared_per_block - spare) / self.stage_bytes(target, weights);
+        // The portable ring has one stage fewer for the weights than for x.
+        let room = if target.warpgroup_mma {
+            target.shared_per_block - SPARE_SHARED
+        } else {
+            target.shared_per_block + self.tiles() * weights.layout.unit_bytes()
+        };
+        let fitting = room / self.stage_bytes(target, weights);
         fitting.min(if unit_stages(target, weights) > 1 { MOST_HALF_UNITS } else { MOST_UNITS })
     }
 
@@ -86,6 +91,42 @@ impl Gemm {
         if self.splits > 1 { self.slices * tokens * weights.tiles() * TILE_ROWS * 4 } else { 0 }
     }
 
+    /// A kernel with the parameters of `kernels/linear/gemm_work.cuh`, but for `STAGES`.
+    pub fn kernel(self, product: &Product, source: &'static str, name: &str) -> KernelSpec {
+        let combine = match (self.slices, self.splits) {
+            (1, _) => "kOneSlice",
+            (_, 1) => "kHere",
+            _ => "kLater",
+        };
+        // The epilogue of a split product belongs to the reducing launch.
+        let kernel =
+            if self.splits > 1 { product.bare_kernel(source, name) } else { product.gemm_kernel(source, name) };
+        kernel
+            .with("TOKENS", self.tokens)
+            .with("WARPS", self.warps)
+            .with("WARP_TILES", self.warp_tiles)
+            .with("COMBINE", combine)
+            .with("CLUSTER", self.cluster[0] * self.cluster[1])
+            .with("CLUSTER_ACROSS", self.cluster[0])
+    }
+
+    /// Appends that file's `Work`.
+    pub fn append_work(self, call: Call, product: &Product, piece_tokens: usize, partials: Option<Place>) -> Call {
+        let weights = &product.weights;
+        let cuts = (0..MOST_SLICES + 2).map(|slice| weights.units() * slice.min(self.slices) / self.slices);
+        call.traffic(product.traffic()).nested("work", |call| {
+            product
+                .append_output("out", call.reads("weights", weights.place()).writes("partials", partials))
+                .int("units", weights.units())
+                .int("tiles", weights.tiles())
+                .int("slices", self.slices)
+                .int("splits", self.splits)
+                .array("cuts", cuts, Call::int)
+                .int("piece_tokens", piece_tokens)
+                .int("token_blocks", self.token_blocks(product.tokens))
+        })
+    }
+
     pub fn plan(self, planner: &mut Planner<'_>, product: &Product) {
         let (target, weights, tokens) = (planner.target, &product.weights, product.tokens);
         let (stages, pieces) = (self.stages(target, weights), self.pieces(weights, tokens));
@@ -93,38 +134,8 @@ impl Gemm {
         let piece_tokens = tokens.div_ceil(self.token_blocks(tokens));
         let partial_bytes = self.partial_bytes(weights, tokens);
         let partials = if self.splits > 1 { planner.scratch(DataType::U8, &[partial_bytes]).place } else { None };
-        let combine = match (self.slices, self.splits) {
-            (1, _) => "kOneSlice",
-            (_, 1) => "kHere",
-            _ => "kLater",
-        };
-        let kernel = |source, name| {
-            // The epilogue of a split product belongs to the reducing launch.
-            let kernel =
-                if self.splits > 1 { product.bare_kernel(source, name) } else { product.gemm_kernel(source, name) };
-            kernel
-                .with("TOKENS", self.tokens)
-                .with("WARPS", self.warps)
-                .with("WARP_TILES", self.warp_tiles)
-                .with("STAGES", stages)
-                .with("COMBINE", combine)
-                .with("CLUSTER", self.cluster[0] * self.cluster[1])
-                .with("CLUSTER_ACROSS", self.cluster[0])
-        };
-        let append_work = |call: Call| {
-            let cuts = (0..MOST_SLICES + 2).map(|slice| weights.units() * slice.min(self.slices) / self.slices);
-            call.traffic(product.traffic()).nested("work", |call| {
-                product
-                    .append_output("out", call.reads("weights", weights.place()).writes("partials", partials))
-                    .int("units", weights.units())
-                    .int("tiles", weights.tiles())
-                    .int("slices", self.slices)
-                    .int("splits", self.splits)
-                    .array("cuts", cuts, Call::int)
-                    .int("piece_tokens", piece_tokens)
-                    .int("token_blocks", self.token_blocks(tokens))
-            })
-        };
+        let kernel = |source, name| self.kernel(product, source, name).with("STAGES", stages);
+        let append_work = |call| self.append_work(call, product, piece_tokens, partials);
 
         planner.launch(if target.warpgroup_mma {
             let (registers, feeder) = match (self.accumulators(), self.warps) {

@@ -170,3 +170,11 @@ fn dense_clusters_of_four_are_taken_only_for_one_wave() {
     };
     assert_eq!([cluster(4608, 512), cluster(3584, 512), cluster(3584, 2048)], [[4, 1], [2, 2], [2, 1]]);
 }
+
+#[test]
+fn the_largest_portable_tile_fits_a_consumer_card() {
+    let target = targets().find(|target| target.arch == 89).unwrap();
+    let weights = Packed { address: 0, layout: Layout { bits: 4, block: 32, ..layouts()[0] }, k: 4096, rows: 24576 };
+    let gemm = tiles::choose(&target, &weights, 2048, 1).unwrap();
+    assert_eq!((gemm.tokens, gemm.tiles()), (128, 16));
+}
