@@ -5,18 +5,14 @@
 // run t. Those pairs are neighbouring channels, where the mma expects neighbouring keys. So each column takes two
 // places on the 8-wide side, whose weights are zero for the odd and for the even channels.
 //
-// Exact rows (recent.cuh) enter the same softmax in strips of 16, straight from memory. Lane 4 g + t scores rows g and
-// g + 8, and weighs the values of rows t, t + 4, t + 8 and t + 12. It takes the same channels as of packed rows.
+// Exact rows (decode_exact.cuh) enter the same softmax first. A lane takes the same channels of them.
 #pragma once
 
+#include "packed/decode_exact.cuh"
 #include "packed/decode_ring.cuh"
-#include "packed/fragments.cuh"
-#include "packed/recent.cuh"
 #include "ptx/mma.cuh"
 
-constexpr int kColumns = COLUMNS, kSets = kColumns / 4, kRowPairs = kStrip / 16, kExactStrip = 16;
-constexpr int kKeyCodes = kPieceCodes<Keys>, kKeyPieces = kPadded / 4 / kKeyCodes;
-constexpr int kValueCodes = smaller(kPieceCodes<Values>, kPadded / 8), kValuePieces = kPadded / 8 / kValueCodes;
+constexpr int kColumns = COLUMNS, kSets = kColumns / 4, kRowPairs = kStrip / 16;
 
 // The odd length keeps columns in different banks.
 struct alignas(16) Query {
@@ -29,22 +25,13 @@ struct WarpPartial {
   float maximum, total, padding[2];
 };
 
-// A lane's channels of two exact values.
-struct ExactValues {
-  using Pairs = Pack<u32, kValueCodes / 2>;
-  Pairs even[kValuePieces], odd[kValuePieces];
-};
-
 class State {
  public:
   // `tables` are as `look_up` takes them.
   DEVICE State(const Problem<Variant>& problem, const Cursor<Variant>& at, const Query* queries, u32 key_table,
                u32 value_table, int lane)
       : g_(lane / 4), t_(lane % 4), key_table_(key_table), value_table_(value_table) {
-    const f16* query = queries[g_ / 2 + g_ % kSets * 4].channels;
-#pragma unroll
-    for (int i = 0; i < kPadded / 8; ++i)
-      query_[i] = reinterpret_cast<const u32*>(query + key_piece(2 * i / kKeyCodes) * kKeyCodes)[i % (kKeyCodes / 2)];
+    query_row_ = reinterpret_cast<const ExactStrip::KeyPairs*>(queries[g_ / 2 + g_ % kSets * 4].channels);
 #pragma unroll
     for (int set = 0; set < kSets; ++set) {
       maximum_[set] = kNoMaximum;
@@ -52,36 +39,27 @@ class State {
     }
   }
 
-  // Adds the warp's share of the exact rows. `recent` holds those of the ring that any column sees. A strip's warp and
-  // its turn follow from its position alone, and so does the order of every sum.
-  DEVICE void add_exact(const Scoring<Variant>& scoring, const ExactRows& rows, Range recent, int warp, int warps) {
-    const int oldest = recent.begin / kExactStrip, own = oldest + (warp + warps - oldest % warps) % warps;
-    // Warp 0 begins with the first rows.
-#pragma unroll 1
-    for (int strip = warp ? own : 0; strip * kExactStrip < recent.end; strip = larger(strip + warps, own)) {
-      const int first_row = strip * kExactStrip;
-      // A row that no column sees may be junk, which a weight of zero would not hide. Another stands in for it.
-      const auto row = [&](int index) -> const ExactRow& {
-        const int position = first_row + index;
-        return rows[smaller(position < kFirst ? position : larger(position, recent.begin), recent.end - 1)];
-      };
-      const auto values = [&](int half) { return load_values(row(kRuns * half + t_), row(kRuns * half + t_ + 8)); };
-      // Each half of the values is asked for as soon as there are registers for it.
-      const ExactValues first = values(0);
-      float scores[4] = {};
-      score_exact(scores, row(g_).sides[0], row(g_ + 8).sides[0]);
-      const ExactValues second = values(1);
-      u32 weights[kSets][1];
-      soften_exact(weights, scoring, scores, first_row + g_);
-      weigh_exact(weights, 0, first);
-      weigh_exact(weights, 1, second);
-    }
+  // A column takes the strip that holds its own position only `as_own`, and any other only without that.
+  // `need` is told of each part of `rows` before its use.
+  template <class Need>
+  DEVICE void add_exact(const Scoring<Variant>& scoring, const ExactStrip& rows, int strip, bool as_own, Need need) {
+    float scores[4];
+    need(0);
+    score_exact(scores, rows);
+    need(1);
+    u32 weights[kSets][1];
+    soften_exact(weights, scoring, scores, strip, as_own);
+    weigh_exact(weights, rows, need);
   }
 
-  // From here on a column sees only what it does not see exactly.
-  DEVICE void leave_out_exact() {
+  // Comes between the exact rows and the packed ones. Only now are there registers for the query.
+  DEVICE void turn_to_packed() {
 #pragma unroll
-    for (Range& seen : seen_) seen = {larger(seen.begin, kFirst), seen.end - kRecent};
+    for (int i = 0; i < kKeyPieces; ++i) query_[i] = query_row_[key_piece(t_, i)];
+    if constexpr (kHasRecent) {
+#pragma unroll
+      for (Range& seen : seen_) seen = {larger(seen.begin, kFirst), seen.end - kRecent};
+    }
   }
 
   DEVICE void add(const Scoring<Variant>& scoring, const Ring& ring, Stage& stage, int first_row) {
@@ -105,29 +83,27 @@ class State {
       for (int i = 0; i < kLaneChannels; ++i) {
         constexpr int kQuads = kValueCodes / 4;
         const float (&sums)[4] = sums_[set][i];
-        partial.values[value_piece(i / kQuads) * kQuads + i % kQuads] = {{sums[0], sums[1], sums[2], sums[3]}};
+        partial.values[value_piece(g_, i / kQuads) * kQuads + i % kQuads] = {{sums[0], sums[1], sums[2], sums[3]}};
       }
     }
   }
 
  private:
-  // These three share the rows and pieces out so that the lanes' loads seldom meet in a bank.
+  // Shares the rows out so that the lanes' loads seldom meet in a bank.
   DEVICE static constexpr int run_row(int half, int i) {
     return Keys::kHeader == 2 || kStrip == 16 ? 2 * half + i % 2 + i / 2 * 4 : 4 * half + i;
   }
-  DEVICE int key_piece(int i) const { return Keys::kHeader == 2 ? t_ * kKeyPieces + i : t_ + 4 * i; }
-  DEVICE int value_piece(int i) const { return g_ + 8 * i; }
 
   DEVICE void score(float (&scores)[kRowPairs][4], const u8* keys) const {
 #pragma unroll
     for (int i = 0; i < kKeyPieces; ++i) {
 #pragma unroll
       for (int pair = 0; pair < kRowPairs; ++pair) {
-        const Piece<Keys> even(keys + run_row(0, 2 * pair) * Keys::kBytes, key_piece(i), key_table_);
-        const Piece<Keys> odd(keys + run_row(0, 2 * pair + 1) * Keys::kBytes, key_piece(i), key_table_);
+        const Piece<Keys> even(keys + run_row(0, 2 * pair) * Keys::kBytes, key_piece(t_, i), key_table_);
+        const Piece<Keys> odd(keys + run_row(0, 2 * pair + 1) * Keys::kBytes, key_piece(t_, i), key_table_);
 #pragma unroll
         for (int j = 0; j < kKeyCodes / 2; j += 2) {
-          const u32* query = query_ + i * kKeyCodes / 2 + j;
+          const u32* query = query_[i].at + j;
           mma<f16>(scores[pair], {even.pairs[j], odd.pairs[j], even.pairs[j + 1], odd.pairs[j + 1]}, query[0],
                    query[1]);
         }
@@ -193,8 +169,8 @@ class State {
 #pragma unroll
       for (int i = 0; i < kValuePieces; ++i) {
         using Expanded = Piece<Values, kValueCodes>;
-        const Expanded even(values + run_row(half, 2 * pair) * Values::kBytes, value_piece(i), value_table_);
-        const Expanded odd(values + run_row(half, 2 * pair + 1) * Values::kBytes, value_piece(i), value_table_);
+        const Expanded even(values + run_row(half, 2 * pair) * Values::kBytes, value_piece(g_, i), value_table_);
+        const Expanded odd(values + run_row(half, 2 * pair + 1) * Values::kBytes, value_piece(g_, i), value_table_);
 #pragma unroll
         for (int j = 0; j < kValueCodes / 2; j += 2) {
 #pragma unroll
@@ -206,65 +182,60 @@ class State {
     }
   }
 
-  DEVICE void score_exact(float (&scores)[4], const f16* even_key, const f16* odd_key) const {
-    using Pairs = Pack<u32, kKeyCodes / 2>;
+  // Two sums halve the chain of products that wait for one another.
+  DEVICE void score_exact(float (&scores)[4], const ExactStrip& rows) const {
+    float halves[2][4] = {};
 #pragma unroll
     for (int i = 0; i < kKeyPieces; ++i) {
-      const Pairs even = reinterpret_cast<const Pairs*>(even_key)[key_piece(i)];
-      const Pairs odd = reinterpret_cast<const Pairs*>(odd_key)[key_piece(i)];
+      const ExactStrip::KeyPairs query = query_row_[key_piece(t_, i)];
 #pragma unroll
-      for (int j = 0; j < kKeyCodes / 2; j += 2) {
-        const u32* query = query_ + i * kKeyCodes / 2 + j;
-        mma<f16>(scores, {even.at[j], odd.at[j], even.at[j + 1], odd.at[j + 1]}, query[0], query[1]);
-      }
+      for (int j = 0; j < kKeyCodes / 4; ++j)
+        mma<f16>(halves[(i + j) % 2], rows.keys[i][j], query.at[2 * j], query.at[2 * j + 1]);
     }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) scores[i] = halves[0][i] + halves[1][i];
   }
 
   // Exact rows have their documented size, where levels have sqrt(P) times that and values are counted in steps.
   DEVICE void soften_exact(u32 (&weights)[kSets][1], const Scoring<Variant>& scoring, const float (&scores)[4],
-                           int even_row) {
+                           int strip, bool as_own) {
     const float scales[2] = {kRootOfPadded / Values::kStep, kRootOfPadded / Values::kStep};
+    const Range positions = exact_strip(strip);
 #pragma unroll
     for (int set = 0; set < kSets; ++set) {
+      const bool is_first = strip == kFirstRows, takes = is_first || (seen_[set].end <= positions.end) == as_own;
+      const int begin = larger(seen_[set].begin, is_first ? 0 : seen_[set].end - kRecent);
+      const int count = takes ? larger(smaller(seen_[set].end, positions.end) - begin, 0) : 0;
       float exponents[2];
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        const int row = even_row + 8 * i, begin = seen_[set].begin, end = seen_[set].end;
-        const bool seen = begin <= row && row < end && (row < kFirst || row >= end - kRecent);
-        exponents[i] = seen ? scoring.capped(scores[2 * i + set] * kRootOfPadded) * scoring.to_exponent : masked();
+        const float exponent = scoring.capped(scores[2 * i + set] * kRootOfPadded) * scoring.to_exponent;
+        exponents[i] = u32(positions.begin + g_ + 8 * i - begin) < u32(count) ? exponent : masked();
       }
       raise(weights[set], set, exponents, scales, fmaxf(exponents[0], exponents[1]));
     }
   }
 
-  DEVICE ExactValues load_values(const ExactRow& even, const ExactRow& odd) const {
-    ExactValues values;
+  template <class Need>
+  DEVICE void weigh_exact(const u32 (&weights)[kSets][1], const ExactStrip& rows, Need need) {
+    u32 b[2][kSets][2];
 #pragma unroll
-    for (int i = 0; i < kValuePieces; ++i) {
-      values.even[i] = reinterpret_cast<const ExactValues::Pairs*>(even.sides[1])[value_piece(i)];
-      values.odd[i] = reinterpret_cast<const ExactValues::Pairs*>(odd.sides[1])[value_piece(i)];
-    }
-    return values;
-  }
-
-  DEVICE void weigh_exact(const u32 (&weights)[kSets][1], int half, const ExactValues& values) {
-    u32 b[kSets][2];
-    fetch_weights(b, weights, half, 0);
+    for (int half = 0; half < 2; ++half) fetch_weights(b[half], weights, half, 0);
 #pragma unroll
-    for (int i = 0; i < kValuePieces; ++i) {
-      const ExactValues::Pairs &even = values.even[i], &odd = values.odd[i];
+    for (int i = 0; i < 2 * kLaneChannels; ++i) {
+      constexpr int kQuads = kValueCodes / 4;
+      const int half = i / kLaneChannels, quad = i % kLaneChannels;
+      if (i == kLaneChannels) need(2);
 #pragma unroll
-      for (int j = 0; j < kValueCodes / 2; j += 2) {
-#pragma unroll
-        for (int set = 0; set < kSets; ++set)
-          mma<f16>(sums_[set][(i * kValueCodes / 2 + j) / 2], {even.at[j], even.at[j + 1], odd.at[j], odd.at[j + 1]},
-                   b[set][0], b[set][1]);
-      }
+      for (int set = 0; set < kSets; ++set)
+        mma<f16>(sums_[set][quad], rows.values[half][quad / kQuads][quad % kQuads], b[half][set][0], b[half][set][1]);
     }
   }
 
   int g_, t_;
-  u32 key_table_, value_table_, query_[kPadded / 8];
+  u32 key_table_, value_table_;
+  const ExactStrip::KeyPairs* query_row_;
+  ExactStrip::KeyPairs query_[kKeyPieces];
   Range seen_[kSets];
   float maximum_[kSets], total_[kSets] = {}, sums_[kSets][kLaneChannels][4] = {};
 };

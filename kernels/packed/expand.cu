@@ -5,6 +5,10 @@
 //
 // With RECENT the first rows are the exact ones. A second launch, with NEWEST, follows the pass over the distant keys.
 // It writes nothing but the exact rows in the queries' windows, over the others.
+//
+// Sequences that share a block of a paged cache share its expanded copy too, since they write the same there. That does
+// not hold for exact rows, of which each has its own. So such blocks get private copies, and the flash kernels a table
+// that names those.
 #include "common/pairs.cuh"
 #include "packed/recent.cuh"
 
@@ -12,20 +16,62 @@
 #define NEWEST false
 #endif
 
+// Each long sequence has `each` blocks from `first` on: one for its first rows, and the others for its newest.
+struct PrivateBlocks {
+  int* table;  // as the problem's, or null if there are none
+  int first, each;
+  int by_sequence;  // whether they are numbered by the sequence; if not, by its first token over `least_tokens`
+};
+
 struct Params {
   Problem<Variant> problem;
   Vector* expanded[2];  // laid out as the caches are, with rows of P
   int tile_keys;        // the flash kernels read whole tiles
   int least_tokens;     // sequences with fewer do not go to them
+  PrivateBlocks own;
   Recent recent;
 };
 
 constexpr int kThreads = 256, kRowVectors = kPadded / 8, kRows = kThreads / kRowVectors;
 
+// The expanded copy of a block of the table.
+template <class V>
+DEVICE int expanded_block(const Params& p, const Problem<V>& problem, RaggedSpan span, int column) {
+  // No other sequence has the blocks that this one writes to.
+  const int before_own = (span.start >> problem.block_shift) - column;
+  const bool is_newest = column >= larger(span.start + 1 - kRecent, 0) >> problem.block_shift;
+  if (!kHasRecent || before_own <= 0 || !(column == 0 || is_newest))
+    return problem.block_of(span.sequence, column << problem.block_shift);
+  const int number = p.own.by_sequence ? span.sequence : span.first_token / p.least_tokens;
+  return p.own.first + number * p.own.each + (column == 0 ? 0 : before_own);
+}
+
+// Where a row of the block's KV head goes, counted in rows.
+template <class V>
+DEVICE i64 expanded_index(const Params& p, const Problem<V>& problem, int sequence, typename Problem<V>::Span span,
+                          int row) {
+  const int kv_head = blockIdx.x % problem.kv_heads;
+  if constexpr (kIsPaged<V>) {
+    return problem.index_in(expanded_block(p, problem, span, row >> problem.block_shift), kv_head, row);
+  } else {
+    return problem.row_index(sequence, kv_head, row);
+  }
+}
+
+template <class V>
+DEVICE void write_table(const Params& p, const Problem<V>& problem, typename Problem<V>::Span span) {
+  if constexpr (kIsPaged<V> && kHasRecent) {
+    if (blockIdx.x % problem.kv_heads + blockIdx.y + blockIdx.z > 0) return;
+    for (int column = threadIdx.x; column < problem.columns; column += kThreads)
+      p.own.table[i64(span.sequence) * problem.columns + column] = expanded_block(p, problem, span, column);
+  }
+}
+
 DEVICE void copy_exact(const Params& p, int sequence, Range positions) {
   const Problem<Variant>& problem = p.problem;
   const int kv_head = blockIdx.x % problem.kv_heads, vector = threadIdx.x % kRowVectors;
-  const ExactRows rows(p.recent, problem, sequence, problem.spans[sequence], kv_head);
+  const auto span = problem.spans[sequence];
+  const ExactRows rows(p.recent, problem, sequence, span, kv_head);
   const int first = positions.begin + blockIdx.y * kRows + threadIdx.x / kRowVectors;
   for (int position = first; position < positions.end; position += gridDim.y * kRows) {
     Vector x = reinterpret_cast<const Vector*>(rows[position].sides[blockIdx.z])[vector];
@@ -33,7 +79,7 @@ DEVICE void copy_exact(const Params& p, int sequence, Range positions) {
 #pragma unroll
       for (u32& pair : x.word) pair = pack_pair<T>(low_of<f16>(pair), high_of<f16>(pair));
     }
-    p.expanded[blockIdx.z][problem.row_index(sequence, kv_head, position) * kRowVectors + vector] = x;
+    p.expanded[blockIdx.z][expanded_index(p, problem, sequence, span, position) * kRowVectors + vector] = x;
   }
 }
 
@@ -51,6 +97,7 @@ DEVICE void expand(const Params& p, T* cache, int sequence) {
   const int vector = threadIdx.x % kRowVectors;
   const auto span = problem.spans[sequence];
   if (problem.tokens_of(span) < p.least_tokens) return;
+  write_table(p, problem, span);
   const int first_tile = larger(span.start + 1 - problem.window, 0) / p.tile_keys;
   const int begin = larger(first_tile * p.tile_keys, problem.first_held(span));
   if constexpr (kHasRecent) copy_exact(p, sequence, {begin, smaller(kFirst, span.length)});
@@ -70,7 +117,7 @@ DEVICE void expand(const Params& p, T* cache, int sequence) {
       x[i] = scale * (F::kTurbo ? shuffle(level, code) : F::value(code) * (F::kStep / kRootOfPadded));
     }
     if (index < span.length && (!kHasRecent || index >= kFirst))
-      to[place * kRowVectors] = {
+      to[expanded_index(p, problem, sequence, span, index) * kRowVectors] = {
           {pack_pair<T>(x[0], x[1]), pack_pair<T>(x[2], x[3]), pack_pair<T>(x[4], x[5]), pack_pair<T>(x[6], x[7])}};
   }
 }

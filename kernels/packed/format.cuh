@@ -37,6 +37,11 @@ struct Format {
 
   DEVICE static float scale(const u8* row) { return to_float(*reinterpret_cast<const f16*>(row)); }
 
+  DEVICE static int code(const u8* row, int channel) {
+    const int bit = channel * kLowBits, low = row[kHeader + bit / 8] >> bit % 8 & ((1 << kLowBits) - 1);
+    return kBits == 3 ? low | (row[kTopBitsAt + channel / 8] >> channel % 8 & 1) << 2 : low;
+  }
+
   // `index` is as `Problem::row_index` gives it.
   DEVICE static u8* row(T* cache, i64 index) { return reinterpret_cast<u8*>(cache) + index * kBytes; }
 };

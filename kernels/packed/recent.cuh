@@ -52,11 +52,19 @@ class ExactRows {
     fresh_ = only_fresh ? only_fresh : recent.fresh + problem.token_row(sequence, span, 0) * kv_heads_ + kv_head;
   }
 
+  // Until the ring is full, a position is its own row.
+  DEVICE static int row_of(int position) {
+    return position < kFirst ? position : kFirst + u32(position - kFirst) % kRingRows;
+  }
+
   // The position is one of the first, one of the step's, or less than kRecent before the step.
   DEVICE const ExactRow& operator[](int position) const {
     const ExactRow *earlier = past_ + row_of(position), *own = fresh(position);
     return *(position < step_.begin ? earlier : own);
   }
+
+  // The same for a position before the step.
+  DEVICE const ExactRow& earlier(int position) const { return past_[row_of(position)]; }
 
   // The block asks for the past's rows in L2.
   DEVICE void prefetch() const {
@@ -64,6 +72,17 @@ class ExactRows {
     const int bytes = smaller(step_.begin, kHeadRows) * sizeof(ExactRow);
     for (int at = threadIdx.x * kLineBytes; at < bytes; at += blockDim.x * kLineBytes)
       prefetch_line(reinterpret_cast<const u8*>(past_) + at);
+  }
+
+  // Where the row of a step of one token goes, if keeping it takes no more than that. Otherwise null.
+  DEVICE ExactRow* only_change() const {
+    if constexpr (kIsPaged<Variant>) {
+      bool is_in_place = in_slot(slots_[1]) == past_;
+#pragma unroll 1
+      for (int column = 2; column < slot_columns_; ++column) is_in_place &= slots_[column] < 0;
+      if (!is_in_place) return nullptr;
+    }
+    return past_ + row_of(step_.begin);
   }
 
   // One whole block writes the present. Others may still be reading the past if the step has at most kSpare tokens.
@@ -89,11 +108,6 @@ class ExactRows {
     const auto source = [&](int position) { return fresh(position); };
     copy(present, {step_.begin, smaller(step_.end, kFirst)}, source);
     copy(present, {larger(larger(step_.begin, kFirst), step_.end - kRingRows), step_.end}, source);
-  }
-
-  // Until the ring is full, a position is its own row.
-  DEVICE static int row_of(int position) {
-    return position < kFirst ? position : kFirst + u32(position - kFirst) % kRingRows;
   }
 
   template <class Source>

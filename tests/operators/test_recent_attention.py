@@ -9,7 +9,7 @@ from support.compare import assert_same_bits
 from support.marks import slow
 from support.packed_attention import PackedAttention
 from support.provider import REFUSED, Bound
-from support.recent_attention import SPARE, STATES, RecentAttention, RecentRagged
+from support.recent_attention import FIRST, SPARE, STATES, RecentAttention, RecentRagged
 from support.values import BF16, download
 
 QWEN3 = RecentAttention(heads=8, size=128, packed=True, rotary=128, norm=True, recent=128)
@@ -17,8 +17,8 @@ SMALL = RecentAttention(keys="turbo4", values="turbo2", centred=True)
 ODD = RecentAttention(
     BF16, heads=9, kv_heads=1, size=200, keys="q8", values="q8", window=50, sink=True, softcap=3, recent=5
 )
-DECODE, SHORT = {"packed_decode"}, {"packed_append", "packed_decode"}
-FLASH = {"packed_append", "packed_expand", "packed_join", "packed_keep"}
+DECODE, SHORT = {"packed_check", "packed_decode"}, {"packed_check", "packed_append", "packed_decode"}
+FLASH = {"packed_check", "packed_append", "packed_expand", "packed_join", "packed_keep"}
 MIXED_STEP = [(0, 3), (70, 1), (64, 40), (0, 0), (0, 50), (300, 16), (129, 17), (2, 1)]
 
 
@@ -63,7 +63,50 @@ def test_a_ragged_step(nibble, sequences, copies):
     step = RecentRagged(SMALL, sequences, padding=3, copies=copies)
     session = nibble.open(step.case.model())
     step.check_on(session)
-    assert session.kernels("packed_") == (FLASH | DECODE if copies else DECODE)
+    assert session.kernels("packed_") == (FLASH | DECODE if copies else DECODE) - {"packed_check"}
+
+
+@pytest.mark.parametrize("idle", [0, 3], ids=["by_sequence", "by_token"])
+def test_prefills_that_share_blocks_see_their_own_exact_rows(nibble, idle):
+    """The second block holds some of the newest rows, and the first the first rows. Each sequence has others."""
+    step = RecentRagged(SMALL, [(70, 17), (70, 18), (64, 19)] + [(0, 0)] * idle)
+    for b in (1, 2):
+        step.table[b, :2] = step.case.feeds["table"][b, :2] = step.table[0, :2]
+        for past in ("past_k", "past_v"):
+            step.parts[b].feeds[past][:, :, :64] = step.parts[0].feeds[past][:, :, :64]
+    session = nibble.open(step.case.model())
+    step.check_on(session)
+    assert "packed_join" in session.kernels()
+
+
+@pytest.mark.parametrize("attention", [SMALL, QWEN3, slow(ODD)], ids=["turbo4", "turbo3", "q8"])
+def test_going_back_too_far_is_refused_before_anything_changes(nibble, attention):
+    longest = attention.recent + 60
+    prompt = attention.case([longest] * 2, longest, capacity=longest + 1)
+    session = nibble.open(prompt.model())
+    outputs = session.run(prompt.feeds)
+    state = {past: outputs[present] for present, past in STATES.items()}
+    token = {name: prompt.feeds[name][:, :1].copy() for name in "qkv" if name in prompt.feeds}
+    bound = Bound(
+        session, token | state | {"seqlens_k": np.zeros(2, np.int32)} | {"total": prompt.feeds["total"] + 1}, STATES
+    )
+
+    def step(start):
+        """The first sequence just goes on."""
+        return bound.run({"seqlens_k": np.array([longest, start], np.int32)})
+
+    # One more than is promised happens to be right too.
+    for start in (longest - SPARE - 2, longest - 40, FIRST + 1):
+        with pytest.raises(REFUSED, match=f"goes on from {start} tokens.* go back by at most {SPARE} "):
+            step(start)
+    for past, rows in state.items():
+        assert_same_bits(download(bound.inputs[past]), rows, past)
+    assert np.isfinite(step(longest - SPARE)["Y"]).all()
+    # What counts is the longest that it has been.
+    with pytest.raises(REFUSED, match="go back"):
+        step(longest - SPARE - 2)
+    for start in (FIRST, 0):
+        assert np.isfinite(step(start)["Y"]).all()
 
 
 def test_chunks_and_steps_back_change_no_bits_under_batch_invariance(nibble):

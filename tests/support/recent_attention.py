@@ -1,7 +1,8 @@
 """Cases for format version 2 of the packed cache.
 
 The past's exact rows are drawn apart from its packed ones. So a query that takes a token from the wrong one of the two
-is far off, and not by a rounding error.
+is far off, and not by a rounding error. Only the oldest key that a step sees exactly has the packed one's signs, by
+which the operator knows that the sequence has not gone back too far.
 """
 
 from collections.abc import Sequence
@@ -41,9 +42,14 @@ class RecentAttention(PackedAttention):
         rng, width = np.random.default_rng([7, new, *lengths]), 2 * packed.padded(self.size)
         past = np.full((len(lengths), self.kv_heads, FIRST + self.recent + SPARE, width), np.nan, FP16)
         for b, length in enumerate(lengths):
-            rows = self.held(0 if case.feeds["total"] == new else length - new)[1]
+            start = 0 if case.feeds["total"] == new else length - new
+            at, rows = self.held(start)
             vectors = normal(rng, FP16, self.kv_heads, len(rows), 2, self.size) @ packed.rotation(self.size).T
             past[b][:, rows] = vectors.reshape(self.kv_heads, len(rows), width)
+            if (oldest := max(start + 1 - self.recent, FIRST)) < start:
+                key = past[b, :, rows[at == oldest].item(), : width // 2]
+                codes = packed.unpack(self.keys, case.feeds["past_k"][b, :, oldest])[1]
+                np.copysign(key, packed.levels(self.keys, self.size)[codes].astype(FP16), out=key)
         case.feeds["past_recent"], case.expected["present_recent"] = past, np.zeros(0, FP16)
         attention = case.nodes[0]
         attention.input.extend([""] * (18 - len(attention.input)) + ["past_recent"])

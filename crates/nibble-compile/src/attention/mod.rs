@@ -8,7 +8,7 @@ pub(crate) mod pruning;
 use std::collections::HashMap;
 
 use anyhow::{Context, Result};
-use nibble_graph::nodes::{Attention, CacheLength, CacheView, Lengths};
+use nibble_graph::nodes::{Attention, CacheLength, CacheView, ExactKeys, Lengths};
 use nibble_graph::schema::GroupQueryAttention;
 use nibble_graph::{DataType, Graph, Node};
 
@@ -36,8 +36,11 @@ pub(crate) fn lower(graph: &mut Graph<'_>) -> Result<()> {
         let positions = operands.positions.filter(|_| settings.rotary);
         let past_keys = operands.past.map(|[keys, _]| keys);
         let rotary_table = operands.tables.filter(|_| settings.rotary).map(|[cos, _]| cos);
-        // A checker needs the shapes of these two, so it cannot serve a node that gets them from further on.
-        let ready = past_keys.into_iter().chain(rotary_table).filter_map(|id| site.position(id)).max();
+        let exact = operands.recent.zip(settings.recent).zip(settings.packed);
+        let exact_keys = exact.map(|((rows, tokens), [format, _])| ExactKeys { rows: rows.past, tokens, format });
+        // A checker needs these three, so it cannot serve a node that gets them from further on.
+        let needed = [past_keys, rotary_table, exact_keys.map(|exact| exact.rows)];
+        let ready = needed.into_iter().flatten().filter_map(|id| site.position(id)).max();
         let candidates = checkers.entry((seqlens_k, total, positions)).or_default();
         let index = candidates.partition_point(|checker| Some(checker.at) <= ready);
         let mut output = |role, dtype| site.graph.add_intermediate(format!("{name}/{role}"), dtype);
@@ -51,7 +54,7 @@ pub(crate) fn lower(graph: &mut Graph<'_>) -> Result<()> {
         }
         let Lengths { caches, spans, tokens, .. } = &mut candidates[index].lengths;
         let (sliding_cache, uses_total) = (settings.sliding_cache, settings.uses_total());
-        caches.push(CacheLength { past_keys, rotary_table, sliding_cache, uses_total, total: own_total });
+        caches.push(CacheLength { past_keys, rotary_table, exact_keys, sliding_cache, uses_total, total: own_total });
         let cache = CacheView::Contiguous { total: own_total };
         let attention = Attention { settings, operands, spans: *spans, tokens: *tokens, cache };
         nodes.push(Node::from_typed(name, attention));

@@ -190,15 +190,27 @@ pub struct Lengths {
 /// What [`Lengths`] knows of one attention node.
 #[derive(Clone, Copy, Debug)]
 pub struct CacheLength {
-    /// Of these two only the shapes are read.
+    /// Of these two only the shapes are read, unless there are `exact_keys`.
     pub past_keys: Option<ValueId>,
     pub rotary_table: Option<ValueId>,
+    pub exact_keys: Option<ExactKeys>,
     /// As in [`AttentionSettings`].
     pub sliding_cache: bool,
     pub uses_total: bool,
     /// An output that the host knows: `total_sequence_length`, or a length that means the same to this node and changes
     /// less often. A node is planned again whenever an input changes, and the real length does so at every step.
     pub total: ValueId,
+}
+
+/// What shows whether a sequence has gone back further than its [`RecentRows`] allow.
+#[derive(Clone, Copy, Debug)]
+pub struct ExactKeys {
+    /// [`RecentRows::past`].
+    pub rows: ValueId,
+    /// [`AttentionSettings::recent`].
+    pub tokens: usize,
+    /// Of the packed keys.
+    pub format: CacheFormat,
 }
 
 impl Operator for Lengths {
@@ -209,6 +221,7 @@ impl Operator for Lengths {
     fn inputs(&self) -> Vec<Option<ValueId>> {
         let mut inputs = operands![self.last_rows, self.total, self.positions, self.step];
         inputs.extend(self.caches.iter().flat_map(|cache| [cache.past_keys, cache.rotary_table]));
+        inputs.extend(self.caches.iter().filter_map(|cache| cache.exact_keys).map(|exact| Some(exact.rows)));
         inputs
     }
 

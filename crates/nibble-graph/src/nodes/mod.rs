@@ -15,8 +15,8 @@ mod small;
 use std::fmt::Debug;
 
 pub use attention::{
-    Attention, AttentionOperands, AttentionSettings, CacheLength, CacheView, Lengths, QuantizedCache, RecentRows,
-    ScoresOutput,
+    Attention, AttentionOperands, AttentionSettings, CacheLength, CacheView, ExactKeys, Lengths, QuantizedCache,
+    RecentRows, ScoresOutput,
 };
 pub use batch::{Batching, Capture, CheckedSequences, Ragged, Sequences};
 pub use delta::{

@@ -5,6 +5,7 @@ use nibble_device::KernelSpec;
 use nibble_graph::nodes::{CacheLength, Lengths};
 use nibble_graph::{DataType, Node, ValueId};
 
+use super::packed::check_exact_rows;
 use crate::{Call, Op, Planner, Tensor};
 
 /// The limit on tokens and cache rows, which keeps the kernels' 32-bit arithmetic exact.
@@ -100,6 +101,6 @@ impl Op for LengthsOp {
                 .int("table_rows", table_rows)
                 .int("columns", columns),
         );
-        Ok(())
+        if batch * tokens > 0 { check_exact_rows(planner, &node.caches, &spans) } else { Ok(()) }
     }
 }

@@ -1,7 +1,7 @@
 //! The few-token kernel, `kernels/packed/decode.cu`. Its launch does not depend on the sequences' lengths.
 
 use anyhow::{Context, Result};
-use nibble_graph::packed::CacheFormat;
+use nibble_graph::packed::{CacheFormat, FIRST_TOKENS};
 
 use super::Packed;
 use crate::attention::decode::{MOST_TOKENS, Tiling, is_chained};
@@ -14,6 +14,7 @@ const MOST_WARPS: usize = 12;
 const MOST_COLUMNS: usize = 8;
 const MOST_STAGES: usize = 3;
 pub(super) const LONGEST_STRIP: usize = 32;
+const EXACT_STRIP: usize = 16;
 
 /// How a block streams the cache.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -53,7 +54,9 @@ impl Sizes {
         let partials = self.columns * (4 * self.padded + 16);
         let queries = self.columns * 2 * (self.padded + 8);
         let staging = warps.max(WARPS) * 2 * self.head_size;
-        let newest_rows = 2 * if self.has_recent { 2 * self.padded } else { self.padded + 16 };
+        // The first and the newest exact rows, and each lane's `Rotated` of a key and a value; or two packed rows.
+        let staged = (FIRST_TOKENS + EXACT_STRIP) * (4 * self.padded + 16) + 2 * 32 * (self.padded / 8 + 12);
+        let newest_rows = if self.has_recent { staged } else { 2 * (self.padded + 16) };
         tables + warps * ring.max(partials) + queries + staging + newest_rows + 16
     }
 
@@ -120,7 +123,8 @@ pub(super) fn plan(planner: &mut Planner<'_>, packed: &Packed<'_>, fused: bool) 
     let mut call = Call::new(kernel, [tiling.blocks, 1, 1], 32 * rings.warps.max(WARPS))
         .shared_at_least(if chained { target.half_shared() } else { over_half })
         .traffic(problem.traffic());
-    let read_early = packed.centring.into_iter().chain([packed.recent.and_then(|recent| recent.slots)]);
+    let read_early =
+        packed.centring.into_iter().chain(packed.recent.iter().flat_map(|recent| [Some(recent.rows), recent.slots]));
     call.early_reads.extend(read_early.flatten().filter(|_| fused).map(|place| place.buffer));
     let call = tiling.append(planner, problem, problem.append_scoring(packed.append_inputs(call)), fused);
     planner.launch(packed.append_recent(call));

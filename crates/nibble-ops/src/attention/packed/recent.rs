@@ -1,14 +1,18 @@
 //! The exact rows of format version 2, `kernels/packed/recent.cuh`.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Result, ensure};
+use nibble_device::KernelSpec;
 use nibble_graph::DataType;
+use nibble_graph::nodes::CacheLength;
 use nibble_graph::packed::{SPARE_TOKENS, recent_shape};
 
 use super::Packed;
 use crate::attention::copy_heads;
 use crate::attention::problem::{Problem, dense};
 use crate::strided::blocks;
-use crate::{Call, Place, Planner};
+use crate::{Call, Place, Planner, Tensor};
 
 #[derive(Clone, Copy)]
 pub(super) struct Recent {
@@ -41,6 +45,42 @@ impl Recent {
         let (slot_columns, slots) = (slots.map_or(0, |slots| slots.shape[1]), planner.contiguous_place(slots)?);
         Ok(Some(Self { tokens, rows: present, slots, slot_columns, fresh: None }))
     }
+}
+
+/// Refuses a step for which a sequence has gone back too far, by `kernels/packed/check.cu`. Layers with equally many
+/// exact rows lose them together, so only the last is looked at: its keys depend most on their context.
+pub(in crate::attention) fn check_exact_rows(
+    planner: &mut Planner<'_>,
+    caches: &[CacheLength],
+    spans: &Tensor,
+) -> Result<()> {
+    let layers = caches.iter().filter_map(|cache| cache.exact_keys.zip(cache.past_keys));
+    for (exact, keys) in layers.map(|layer| (layer.0.tokens, layer)).collect::<BTreeMap<_, _>>().into_values() {
+        let (keys, rows) = (planner.input(keys)?, planner.input(exact.rows)?);
+        // The attention node refuses other shapes, and says why.
+        let (&[_, kv_heads, cache_rows, _], &[.., width]) = (&keys.shape[..], &rows.shape[..]) else { continue };
+        let (batch, padded) = (spans.shape[0], width / 2);
+        let (Ok(row_bytes), Ok([kept, width])) = (exact.format.row_bytes(padded), recent_shape(exact.tokens, padded))
+        else {
+            continue;
+        };
+        if keys.shape != [batch, kv_heads, cache_rows, row_bytes] || rows.shape != [batch, kv_heads, kept, width] {
+            continue;
+        }
+        let kernel = KernelSpec::new("packed/check.cu", "packed_check").with("ELEMENT", "f16").with("HEAD", padded);
+        let kernel = kernel.with("KEY_BITS", exact.format.bits()).with("VALUE_BITS", 8).with("RECENT", exact.tokens);
+        let call = Call::new(kernel, [blocks(batch * kv_heads, 1)?, 1, 1], 32)
+            .reads("spans", spans.place)
+            .reads("keys", planner.contiguous_place(keys)?)
+            .reads("rows", planner.contiguous_place(rows)?)
+            .check(
+                "gone_back",
+                "a sequence goes on from {value} tokens, but past_recent does not hold the newest of those. With \
+                 recent_tokens it can go back by at most {limit} from the longest that it has been; start it anew",
+            );
+        planner.launch(call.int("kv_heads", kv_heads).int("cache_rows", cache_rows));
+    }
+    Ok(())
 }
 
 impl Packed<'_> {
