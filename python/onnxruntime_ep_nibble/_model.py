@@ -14,7 +14,7 @@ import warnings
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Self, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, overload
 
 from ._answers import Answer, Message, Settings
 from ._folder import model_file
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 Prompt = str | Sequence[int]
 """A text, or token ids."""
+
+CacheFormat = Literal["turbo2", "turbo3", "turbo4", "q8"]
 
 _DRAFTERS = ("ngram", "mtp")
 _calls = itertools.count()
@@ -46,6 +48,12 @@ class Model:
         speculate: What drafts the next tokens, so that a step can check several: "ngram", "mtp" for the model's own
             head, or a smaller model with the same tokenizer.
         drafts: The drafts of a sequence in a step, from 1 to 7. By default that follows the acceptance and the load.
+        kv: Compresses the cache's keys and values to this format. Keys become q8, with a warning, in a model that is
+            known to need it. Start with `keys="turbo4", values="turbo2", recent=128`.
+        keys: The format of keys, whatever the model.
+        values: The format of values.
+        recent: A query sees the first 4 tokens and this many of its newest in 16 bits, from 1 to 1,024.
+        q8_edges: So many of the first and of the last attention layers get q8.
     """
 
     def __init__(
@@ -59,16 +67,27 @@ class Model:
         cache_tokens: int | None = None,
         speculate: str | os.PathLike[str] | None = None,
         drafts: int | None = None,
+        kv: CacheFormat | None = None,
+        keys: CacheFormat | None = None,
+        values: CacheFormat | None = None,
+        recent: int | None = None,
+        q8_edges: int | None = None,
     ) -> None:
         limits, libraries = (batch, context, cache_tokens), (_ort_package(), built_file("libnibble_ep.so"))
         if device < 0 or any(limit is not None and limit < 1 for limit in limits):
             raise ValueError("device must be at least 0, and batch, context and cache_tokens at least 1")
         if drafts is not None and (speculate is None or drafts < 1):
             raise ValueError("drafts must be at least 1, and needs speculate")
+        if any(setting is not None for setting in (keys, values, recent, q8_edges)) and not (kv or (keys and values)):
+            raise ValueError("a compressed cache needs kv, or both keys and values")
+        if any(count is not None and count < 1 for count in (recent, q8_edges)):
+            raise ValueError("recent and q8_edges must be at least 1")
+        formats: list[str | None] = [kv, keys, values]
         engine, file, texts = _native().Engine, model_file(model), list(option_texts(options).items())
         drafter = None if speculate is None else str(speculate) if speculate in _DRAFTERS else model_file(speculate)
         with _translated():
-            self._engine: Engine = engine(file, libraries, device, texts, limits, (drafter, drafts))
+            cache = (formats, recent, q8_edges)
+            self._engine: Engine = engine(file, libraries, device, texts, limits, (drafter, drafts), cache)
 
     @overload
     def generate(self, prompt: Prompt, *, raw: bool = ..., **settings: Unpack[Settings]) -> Answer: ...  # type: ignore[overload-overlap]

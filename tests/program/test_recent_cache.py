@@ -7,6 +7,7 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
+import onnxruntime_ep_nibble as package
 from support.compare import assert_same_bits
 from support.generation import Generation, Style, decode, reference_logits, tokens
 from support.models import MIXED, RECENT, TINY
@@ -78,6 +79,27 @@ def test_the_flags_give_the_bits_of_a_converted_copy(cli, original, converted, t
     flags = ("--text", text, "--prefill-chunk", 20, *RECENT)
     assert cli.report("eval", original, "--baseline", converted, *flags)["text"]["kl_divergence_p99"] == 0
     assert cli.report("eval", original, "--baseline", original, *flags)["text"]["kl_divergence_p99"] > 0
+
+
+def test_python_s_model_takes_the_flags_as_arguments(nibble, original, converted):
+    def logprobs(folder, **cache):
+        with package.Model(folder, **cache) as model:
+            return model.score([*range(3, 19)], [*range(19, 35)]).logprobs
+
+    compressed = logprobs(original, keys="turbo3", values="turbo4", recent=RECENT[-1])
+    assert compressed == logprobs(converted) != logprobs(original)
+    with pytest.warns(match="add --recent 128"):
+        package.Model(original, kv="turbo4").close()
+    for cache, error, cause in [
+        ({"kv": "turbo5"}, ValueError, "is no cache format"),
+        ({"keys": "q8"}, ValueError, "both keys and values"),
+        ({"recent": 8}, ValueError, "needs kv"),
+        ({"kv": "q8", "recent": 0}, ValueError, "at least 1"),
+        ({"kv": "q8", "recent": 1025}, package.NibbleError, "from 1 to 1024"),
+        ({"kv": "turbo3", "q8_edges": 1}, package.NibbleError, "covers all 2 attention layers"),
+    ]:
+        with pytest.raises(error, match=cause):
+            package.Model(original, **cache)
 
 
 @pytest.mark.slow

@@ -15,12 +15,14 @@
 //! | [`runtime`] | ONNX Runtime, the plugin, sessions and tensors |
 //! | [`calibration`] | a text through a checkpoint's layers, for an export that rounds better |
 //! | [`logits`], [`sampling`] | from a step's output to the next token |
+//! | [`compression`] | a model with a compressed KV cache |
 //! | [`decoder`] | a rectangular batch of sequences and its cache, step by step |
 //! | [`generator`] | requests, their scheduling, drafts, and the one loop that generates text |
 //! | [`reply`] | requests by the names of OpenAI's API, grammars, stop strings, reasoning and tool calls |
 //! | [`rollout`] | from rows of JSON to whole answers, for the program and Python |
 
 pub mod calibration;
+pub mod compression;
 pub mod config;
 pub mod decoder;
 pub mod export;
@@ -38,6 +40,7 @@ pub mod runtime;
 pub mod sampling;
 pub mod text;
 
+pub use compression::Compression;
 pub use generator::{
     Answer, DraftSource, Event, Finish, Generation, Generator, Limits, MOST_TOP_LOGPROBS, Metrics, Progress, Request,
     RequestId, Speculation, Task,

@@ -2,7 +2,7 @@
 //! leaves the others their news.
 
 use std::collections::HashMap;
-use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -41,12 +41,11 @@ impl Engine {
     pub fn open(
         runtime: &Runtime,
         plugin: &Plugin,
-        path: &Path,
+        model: Arc<Model>,
         options: &[Setting],
         limits: Limits,
         speculation: Option<Speculation>,
     ) -> Result<Self> {
-        let model = Model::open(path)?;
         let tokenizer = Tokenizer::exists_for(&model).then(|| Tokenizer::open(&model, false)).transpose()?;
         let rollouts = Rollouts::new(Generator::speculating(runtime, plugin, &model, options, limits, speculation)?);
         let state = State { rollouts, owners: HashMap::new(), calls: HashMap::new() };

@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use engine::Engine;
 use nibble_generate::observer::{self, Observer};
 use nibble_generate::runtime::Setting;
-use nibble_generate::{DraftSource, Limits, Speculation};
+use nibble_generate::{Compression, DraftSource, Limits, Model, Speculation};
 use parking_lot::Mutex;
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
@@ -40,14 +40,19 @@ fn failure(error: anyhow::Error) -> PyErr {
     PyRuntimeError::new_err(format!("{error:#}"))
 }
 
+fn bad_value(error: anyhow::Error) -> PyErr {
+    PyValueError::new_err(format!("{error:#}"))
+}
+
 #[pyclass(frozen, name = "Engine")]
 struct PyEngine(Engine);
 
 #[pymethods]
 impl PyEngine {
     /// `libraries` are ONNX Runtime and the plugin, and `limits` the batch, the context and the cache's tokens.
-    /// `speculation` is the drafter and the number of drafts.
+    /// `speculation` is the drafter and the number of drafts, and `cache` has the fields of a `Compression`.
     #[new]
+    #[expect(clippy::too_many_arguments, reason = "they are those of Python's constructor, in groups")]
     fn new(
         python: Python<'_>,
         model: PathBuf,
@@ -56,23 +61,27 @@ impl PyEngine {
         options: Vec<(String, String)>,
         limits: (usize, Option<usize>, Option<usize>),
         speculation: (Option<PathBuf>, Option<usize>),
+        cache: ([Option<String>; 3], Option<usize>, Option<usize>),
     ) -> PyResult<Self> {
+        let [kv, keys, values] = cache.0.map(|name| name.map(|name| name.parse()).transpose().map_err(bad_value));
+        let compression = Compression { kv: kv?, keys: keys?, values: values?, recent: cache.1, q8_edges: cache.2 };
         let options: Vec<_> = options.into_iter().map(|(key, value)| Setting { key, value }).collect();
         let limits = Limits { batch: limits.0, context: limits.1, cache_tokens: limits.2, ..Limits::DEFAULT };
         let open = || {
             let (runtime, plugin) = libraries::load(&libraries.0, &libraries.1, device)?;
             let source = speculation.0.as_deref().map(DraftSource::named).transpose()?;
             let speculation = source.map(|source| Speculation { source, drafts: speculation.1 });
-            Engine::open(runtime, &plugin, &model, &options, limits, speculation)
+            let mut notices = Vec::new();
+            let model = compression.apply(Model::open(&model)?, &mut notices)?;
+            WARNINGS.lock().extend(notices);
+            Engine::open(runtime, &plugin, model, &options, limits, speculation)
         };
         python.allow_threads(open).map(Self).map_err(failure)
     }
 
     /// Queues the answers to one row, for the call with this number. Returns how many they are.
     fn add(&self, python: Python<'_>, call: u64, row: &str, raw: bool, scores: bool) -> PyResult<usize> {
-        python
-            .allow_threads(|| self.0.add(call, row, raw, scores))
-            .map_err(|error| PyValueError::new_err(format!("{error:#}")))
+        python.allow_threads(|| self.0.add(call, row, raw, scores)).map_err(bad_value)
     }
 
     /// Runs the model for a moment, and returns the call's news as JSON.

@@ -11,6 +11,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use nibble_generate::compression::layers::Layer;
 use nibble_generate::decoder::{Decoder, Style};
 use nibble_generate::logits::{finite, widen};
 use nibble_generate::model::Model;
@@ -23,7 +24,6 @@ use nibble_onnx::{OnnxFile, Packing, Probe};
 
 use super::round_trip::round_trip;
 use crate::args::Common;
-use crate::cache::layers::Layer;
 
 const FEWEST_TOKENS: usize = 128;
 const MOST_TOKENS: usize = 1024;

@@ -10,6 +10,7 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use calibration::Calibration;
 use folder::Draft;
+use nibble_generate::compression::layers;
 use nibble_generate::config::CONFIG_FILE;
 use nibble_generate::files;
 use nibble_generate::model::Model;
@@ -18,7 +19,7 @@ use nibble_onnx::{OnnxFile, Packing};
 use serde::Serialize;
 
 use crate::args::{Common, count};
-use crate::cache::{self, CacheArgs, layers};
+use crate::cache::{self, CacheArgs};
 use crate::output::say;
 
 #[derive(clap::Args)]
@@ -62,15 +63,19 @@ struct LayerReport {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    args.cache.formats()?;
+    let compression = args.cache.compression();
+    compression.formats()?;
     let model = args.common.open_model()?;
     let destination = folder::destination(&model.folder, &args.out)?;
     let graph = model.file.graph()?;
     let cannot = || format!("cannot convert {}", model.file.path().display());
     let name = file_name(&model).with_context(cannot)?;
     let layers = layers::find(&model, &graph).with_context(cannot)?;
+    for layer in &layers {
+        nibble_ops::check(&graph, layer.node).with_context(|| layer.label()).with_context(cannot)?;
+    }
     let mut notices = Vec::new();
-    let mut packings = args.cache.choose(&graph, &layers, &mut notices)?;
+    let mut packings = compression.choose(&graph, &layers, &mut notices)?;
     let mut converted = model.file.packed(&packings)?;
     notices.extend(cache::check(&converted).with_context(cannot)?);
     let prepare = |text: &PathBuf| Calibration::prepare(&args.common, &model, text, args.context);
@@ -93,7 +98,7 @@ pub fn run(args: &Args) -> Result<()> {
     open(&converted).with_context(cannot)?;
     draft.finish()?;
 
-    notices.iter().map(String::as_str).chain(args.cache.advice()).for_each(|notice| say!("note: {notice}"));
+    notices.iter().map(String::as_str).chain(compression.advice()).for_each(|notice| say!("note: {notice}"));
     super::print(&Report::new(args.out.clone(), &packings, notices)?, args.json)
 }
 

@@ -1,10 +1,11 @@
 //! Finds a model's attention nodes, and checks that their caches can be packed.
 
 use anyhow::{Context, Result, bail, ensure};
-use nibble_generate::model::Model;
 use nibble_graph::packed;
 use nibble_graph::schema::attention::slot;
 use nibble_graph::{Attributes, Graph, MICROSOFT_DOMAIN, Node, ValueId};
+
+use crate::model::Model;
 
 const ATTENTION: &str = "GroupQueryAttention";
 
@@ -27,16 +28,23 @@ pub fn find<'g>(model: &Model, graph: &'g Graph<'g>) -> Result<Vec<Layer<'g>>> {
     ensure!(!nodes.is_empty(), "it has no {ATTENTION} node, the only attention whose cache can be packed");
     let layer = |node: &'g Node<'g>| {
         let output = &graph[node.output(0).context("an attention node has no output")?].name;
-        let named = if node.name.is_empty() { format!("the node that gives {output}") } else { node.name.clone() };
-        Layer::new(model, graph, node, output).context(named)
+        Layer::new(model, graph, node, output).with_context(|| label(node, output))
     };
     nodes.into_iter().map(layer).collect()
 }
 
+fn label(node: &Node<'_>, output: &str) -> String {
+    if node.name.is_empty() { format!("the node that gives {output}") } else { node.name.clone() }
+}
+
 impl<'g> Layer<'g> {
+    /// What a message calls it.
+    pub fn label(&self) -> String {
+        label(self.node, &self.output)
+    }
+
     fn new(model: &Model, graph: &Graph<'_>, node: &'g Node<'g>, output: &str) -> Result<Self> {
         packed::check_node(graph, node)?;
-        nibble_ops::check(graph, node)?;
         let mut head_size = 0;
         for (past, present) in slot::PAST.into_iter().zip(slot::PRESENT) {
             let (past, present) = node.input(past).zip(node.output(present)).context("it has no cache")?;

@@ -5,18 +5,18 @@
 
 use std::ops::Range;
 
-use nibble_generate::logits::widen;
 use nibble_graph::schema::attention::slot;
 use nibble_graph::{Attributes, Graph, ValueId};
 
 use super::layers::Layer;
+use crate::logits::widen;
 
 const LEAST_GROUP: usize = 6;
 /// For the root mean square of a head's bias. Qwen2.5-7B has about 1 in most layers, and over 25 in two.
 const LEAST_BIAS: f32 = 4.0;
 
 /// Why the keys should be q8, if they should.
-pub fn reason(graph: &Graph<'_>, layers: &[Layer<'_>]) -> Option<String> {
+pub(super) fn reason(graph: &Graph<'_>, layers: &[Layer<'_>]) -> Option<String> {
     let biases = layers.iter().enumerate().filter_map(|(index, layer)| Some((index, largest_bias(graph, layer)?)));
     if let Some((index, bias @ LEAST_BIAS..)) = biases.max_by(|a, b| a.1.total_cmp(&b.1)) {
         return Some(format!("attention layer {index} has a large key bias (root mean square {bias:.1})"));
