@@ -115,6 +115,35 @@ def test_queued_copies_keep_their_places_among_the_steps(nibble, count):
         assert (queue.collect(ticket, count) == turn * (turn + 1) // 2).all()
 
 
+def test_a_kept_run_is_repeated_in_its_place_in_the_queue(nibble):
+    session, queue = nibble.open(counter().model()), Queue(nibble.library)
+    number, step = session.stats["session"], upload(np.ones(4, FP32))
+    totals = [upload(np.zeros(4, FP32)) for _ in range(2)]
+    bindings = [session.bind({"x": total, "step": step}, {"Y": total}) for total in totals]
+    with pytest.raises(ValueError, match="has kept a run"):
+        queue.call("queue_repeat", 0, device=ctypes.c_uint64(number))
+    for kept, binding in enumerate(bindings):
+        run(session, binding, QUEUED | {"nibble.keep": str(kept)})
+    for kept, amount in [(0, 10), (1, 20), (0, 100)]:
+        queue.upload(step, np.full(4, amount, FP32))
+        queue.call("queue_repeat", kept, device=ctypes.c_uint64(number))
+    # An id can be given to other tensors.
+    run(session, bindings[1], QUEUED | {"nibble.keep": "0"})
+    queue.call("queue_repeat", 0, device=ctypes.c_uint64(number))
+    assert [queue.collect(queue.download(total), 4)[0] for total in totals] == [111, 221]
+
+    with pytest.raises(ValueError, match="no run has had the id 2"):
+        queue.call("queue_repeat", 2, device=ctypes.c_uint64(number))
+    with pytest.raises(REFUSED, match=r"bad value '-1' for nibble\.keep"):
+        run(session, bindings[0], {"nibble.keep": "-1"})
+    on_host = session.ort.io_binding()
+    for name in ("x", "step"):
+        on_host.bind_ortvalue_input(name, step)
+    on_host.bind_output("Y")
+    with pytest.raises(REFUSED, match=r"nibble\.keep needs such a binding"):
+        run(session, on_host, {"nibble.keep": "3"})
+
+
 def test_bad_calls_of_the_queue_give_reasons_and_lose_nothing(nibble):
     queue, value, free = Queue(nibble.library), upload(np.float32([1, 2])), ctypes.c_size_t()
     ticket = queue.download(value)

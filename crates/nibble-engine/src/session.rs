@@ -134,6 +134,17 @@ impl Session {
         Ok(session)
     }
 
+    /// Its number in the statistics.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// Whether one program is the whole graph.
+    pub fn is_whole(&self) -> bool {
+        let programs = lock(&self.state).programs.len();
+        programs == 1 && lock(&self.counts).declined.0.is_empty()
+    }
+
     pub fn device(&self) -> &Arc<dyn Device> {
         &self.device
     }
@@ -245,10 +256,9 @@ impl Session {
 
     /// Gets ready for steps with the shapes and addresses of `arguments`. It launches nothing.
     pub fn prepare(&self, program: ProgramId, arguments: &mut dyn Arguments, what: Preparation) -> Result<()> {
+        // Other nodes would run, and on values that nothing has computed.
+        ensure!(self.is_whole(), "a graph that is split with another provider cannot be prepared");
         self.with_kernels(|State { programs, shared, .. }| {
-            // Other nodes would run, and on values that nothing has computed.
-            let is_whole = programs.len() == 1 && lock(&self.counts).declined.0.is_empty();
-            ensure!(is_whole, "a graph that is split with another provider cannot be prepared");
             let program = &mut programs[program.0];
             if what == Preparation::Kernels {
                 return program.prepare_kernels(shared, arguments, &self.compiler);

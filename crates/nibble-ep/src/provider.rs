@@ -17,6 +17,7 @@ use crate::api::{Logger, catch, check, guard, runtime, slice};
 use crate::compute::FusedNode;
 use crate::convert::{Source, SourceNode};
 use crate::devices::Offer;
+use crate::replay::keep;
 use crate::run::{Request, Runner};
 
 /// What all providers of one registration have in common.
@@ -220,7 +221,10 @@ unsafe extern "system" fn on_run_start(this: *mut OrtEp, options: *const OrtRunO
         let graphs = entry(c"gpu_graph_id") != Some(b"-1");
         // ONNX Runtime has parsed it already.
         let id = || entry(c"gpu_graph_id").and_then(|id| str::from_utf8(id).ok()?.parse().ok()).unwrap_or(0);
-        let graph_id = (graphs && this.session()?.trusts_graph_ids()).then(id);
+        let graph_id = match entry(c"nibble.keep") {
+            Some(text) => Some(keep(this.runner()?, text)?),
+            None => (graphs && this.session()?.trusts_graph_ids()).then(id),
+        };
         this.runner()?.start_run(Request { mode: RunMode { graphs, synchronize }, preparation, graph_id })
     })
 }

@@ -13,6 +13,7 @@ use crate::api::{catch, slice};
 use crate::devices::Offer;
 use crate::factory::LAST_ERROR;
 use crate::lock;
+use crate::replay::keeper;
 
 /// Each copy holds pinned memory while it is under way.
 const MOST_BYTES: usize = 256 << 20;
@@ -27,9 +28,12 @@ struct Downloads {
 static DOWNLOADS: Mutex<Downloads> = Mutex::new(Downloads { last_ticket: 0, waiting: BTreeMap::new() });
 
 /// Returns 0, or 1 with the reason left for `nibble_last_error`.
+fn status(body: impl FnOnce() -> Result<()>) -> c_int {
+    catch(body).inspect_err(|error| *lock(&LAST_ERROR) = format!("{error:#}")).is_err().into()
+}
+
 fn on_device(ordinal: c_int, body: impl FnOnce(&dyn Device) -> Result<()>) -> c_int {
-    let result = catch(|| body(&**Offer::find(ordinal)?.open()?));
-    result.inspect_err(|error| *lock(&LAST_ERROR) = format!("{error:#}")).is_err().into()
+    status(|| body(&**Offer::find(ordinal)?.open()?))
 }
 
 fn check_size(bytes: usize) -> Result<()> {
@@ -47,6 +51,13 @@ unsafe extern "C" fn nibble_queue_upload(ordinal: c_int, to: Address, from: *con
         // SAFETY: by this function's conditions.
         device.queue_upload(to, unsafe { slice(from, bytes) })
     })
+}
+
+/// # Safety
+/// The tensors of the run that was kept under `id` are alive.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn nibble_queue_repeat(session: u64, id: c_int) -> c_int {
+    status(|| keeper(session)?.replay(id))
 }
 
 #[unsafe(no_mangle)]

@@ -43,7 +43,7 @@ pub struct Request {
     pub mode: RunMode,
     /// If there is one, it takes the place of the step.
     pub preparation: Option<Preparation>,
-    /// Under `trust_graph_ids`, the id by which later runs will repeat this one.
+    /// Under `trust_graph_ids` or with `nibble.keep`, the id by which later runs will repeat this one.
     pub graph_id: Option<c_int>,
 }
 
@@ -142,7 +142,10 @@ impl Runner {
         };
         if let Some(id) = graph_id {
             let is_plain = preparation.is_none() && capture.is_none();
-            ensure!(is_plain, "under trust_graph_ids, a run that prepares or is captured needs gpu_graph_id = -1");
+            ensure!(
+                is_plain,
+                "under trust_graph_ids, a run that prepares or is captured needs gpu_graph_id = -1; nor can it be kept"
+            );
             return self.step_and_note(id, program, arguments, mode);
         }
         if let Some(what) = preparation {
@@ -172,7 +175,7 @@ impl Runner {
     }
 
     fn step_and_note(&self, id: c_int, program: ProgramId, arguments: &mut dyn Arguments, mode: RunMode) -> Result<()> {
-        self.replays.check_room()?;
+        self.replays.check_room(id)?;
         // Such a tensor may be gone by the next run.
         let is_bound = &|| with_run(|run| Ok(!run.has_allocated)).is_ok_and(|is_bound| is_bound == Some(true));
         let mut noting = Noting { arguments, is_bound, tensors: Default::default() };
@@ -181,7 +184,7 @@ impl Runner {
         Ok(())
     }
 
-    /// A whole run on the tensors of an earlier one. ONNX Runtime synchronises afterwards.
+    /// A whole run on the tensors of an earlier one. It does not synchronise.
     pub fn replay(self: &Arc<Self>, id: c_int) -> Result<()> {
         let (program, tensors) = self.replays.get(id)?;
         self.start_run(Request { mode: RunMode { graphs: true, synchronize: false }, ..Request::DEFAULT })?;

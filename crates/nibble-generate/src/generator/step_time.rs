@@ -1,9 +1,8 @@
 //! About how long a decode step takes on an H100.
 //!
-//! The number of drafts rests on ratios of these times. They are worked out and not measured, so that the same
-//! requests take the same steps in every run.
+//! These are first guesses. The number of drafts rests on measured times, as soon as there are any (`paged/pace.rs`).
 
-use crate::model::Model;
+use crate::model::{Model, State};
 
 const BYTES_A_MICROSECOND: f64 = 3e6;
 /// What a layer's launches take beyond reading its weights. It fits Qwen3-0.6B and Qwen3-8B.
@@ -14,23 +13,14 @@ const COST_OF_DOUBLING: f64 = 0.12;
 const TOKENS_BOUND_BY_MEMORY: f64 = 32.0;
 const TOKENS_A_READ: f64 = 64.0;
 
-/// What a layer takes longer in a step with drafts than with as many single tokens: the host cannot run ahead, and
-/// attention has two launches. It fits Qwen3-8B with 3 and with 7 drafts.
-const DRAFTS_LAYER_MICROSECONDS: f64 = 20.0;
-
-/// A layer has keys and values, or a convolution and a recurrence.
-fn layers(model: &Model) -> f64 {
-    (model.signature.states.len() / 2) as f64
-}
-
-/// What a step takes on top of [`microseconds`] if it has drafts.
-pub(super) fn for_drafts(model: &Model) -> f64 {
-    layers(model) * DRAFTS_LAYER_MICROSECONDS
+/// What a step takes on top of [`microseconds`] to read the caches and states of sequences of this mean length.
+pub(super) fn for_states(model: &Model, sequences: usize, length: usize) -> f64 {
+    model.signature.state_bytes_read(sequences, length) as f64 / BYTES_A_MICROSECOND
 }
 
 pub(super) fn microseconds(model: &Model, tokens: usize) -> f64 {
-    let count = tokens as f64;
-    let one = model.streamed_bytes as f64 / BYTES_A_MICROSECOND + layers(model) * LAYER_MICROSECONDS;
+    let (count, layers) = (tokens as f64, State::layers(&model.signature.states) as f64);
+    let one = model.streamed_bytes as f64 / BYTES_A_MICROSECOND + layers * LAYER_MICROSECONDS;
     let factor = 1.0 + COST_OF_DOUBLING * count.log2() + (count - TOKENS_BOUND_BY_MEMORY).max(0.0) / TOKENS_A_READ;
     // The further experts that the other tokens choose, if they do so at random.
     let further = model.routers.iter().map(|router| {

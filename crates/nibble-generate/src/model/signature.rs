@@ -229,6 +229,11 @@ impl State {
         matches!(self.kind, StateKind::Recurrent(_))
     }
 
+    /// How many layers have these. Each has keys and values, or a convolution and a recurrence, and perhaps exact rows.
+    pub fn layers(all: &[Self]) -> usize {
+        all.iter().filter(|state| !matches!(state.kind, StateKind::Recent(_))).count() / 2
+    }
+
     /// Whether its size is the same for any number of tokens.
     pub fn is_per_sequence(&self) -> bool {
         !matches!(self.kind, StateKind::Cache { .. })
@@ -284,4 +289,22 @@ fn present_recent(id: ValueId, readers: &[&Node<'_>]) -> Option<ValueId> {
 fn fixed_dimensions(value: &Value<'_>) -> Result<Vec<usize>> {
     let dimensions: Option<Vec<usize>> = value.shape.as_ref().and_then(|shape| shape.iter().skip(1).copied().collect());
     dimensions.with_context(|| format!("the graph leaves the size of {} open", value.name))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn exact_rows_add_no_layers() {
+        let cache = StateKind::Cache { heads: 1, row: 50, window: None, evicting: false };
+        let (recurrent, recent) = (StateKind::Recurrent(Vec::new()), StateKind::Recent(Vec::new()));
+        let past = Port { name: String::new(), dtype: DataType::F16 };
+        let states = [&cache, &cache, &recent, &recurrent, &recurrent, &cache, &cache, &recent].map(|kind| State {
+            past: past.clone(),
+            present: String::new(),
+            kind: kind.clone(),
+        });
+        assert_eq!(State::layers(&states), 3);
+    }
 }

@@ -1,4 +1,4 @@
-//! Copies that take their place in the device's queue. ONNX Runtime's own wait until the queue is empty.
+//! Runs and copies that take their place in the device's queue. ONNX Runtime's own copies wait until the queue is empty.
 
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
@@ -15,6 +15,8 @@ pub(super) struct Functions {
     upload: unsafe extern "C" fn(c_int, u64, *const c_void, usize) -> c_int,
     download: unsafe extern "C" fn(c_int, u64, usize, &mut u64) -> c_int,
     await_download: unsafe extern "C" fn(c_int, u64, *mut c_void, usize) -> c_int,
+    /// Release 0.2.0 lacks it.
+    repeat: Option<unsafe extern "C" fn(u64, c_int) -> c_int>,
     free_memory: extern "C" fn(c_int, &mut usize) -> c_int,
 }
 
@@ -30,6 +32,7 @@ impl Functions {
                 upload: *library.get(b"nibble_queue_upload").ok()?,
                 download: *library.get(b"nibble_queue_download").ok()?,
                 await_download: *library.get(b"nibble_await_download").ok()?,
+                repeat: library.get(b"nibble_queue_repeat").ok().map(|function| *function),
                 free_memory: *library.get(b"nibble_free_memory").ok()?,
             })
         }
@@ -53,6 +56,15 @@ pub(crate) struct Download {
 }
 
 impl Queue {
+    /// Queues a kept run again. `None` if the plugin is too old for that.
+    ///
+    /// # Safety
+    /// The tensors of the session's run with this id are alive.
+    pub(super) unsafe fn repeat(&self, session: u64, id: c_int) -> Option<Result<()>> {
+        // SAFETY: by this function's condition.
+        Some(self.check(unsafe { self.functions.repeat?(session, id) }, "run the model"))
+    }
+
     pub fn free_memory(&self) -> Result<usize> {
         let mut bytes = 0;
         self.check((self.functions.free_memory)(self.ordinal, &mut bytes), "measure the free memory").map(|()| bytes)

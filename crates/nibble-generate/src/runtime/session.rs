@@ -1,7 +1,7 @@
 //! A model loaded on one provider, and the two ways to run it.
 
 use std::collections::HashMap;
-use std::ffi::{CString, c_char};
+use std::ffi::{CString, c_char, c_int};
 use std::path::Path;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
@@ -132,6 +132,11 @@ impl Session {
         self.plugin.is_some()
     }
 
+    /// The plugin's number for it.
+    pub(super) fn number(&self) -> Result<u64> {
+        self.plugin.as_ref().map(|(_, id)| *id).context("the session is not Nibble's")
+    }
+
     pub fn stats(&self) -> Result<Stats> {
         let (plugin, id) = self.plugin.as_ref().context("only Nibble keeps statistics")?;
         plugin.stats()?.into_iter().find(|stats| stats.session == *id).context("the session has no statistics")
@@ -238,12 +243,15 @@ impl Binding {
 
     /// Only on Nibble.
     pub(crate) fn run_as(&self, mode: RunMode) -> Result<()> {
+        let mut options = RunOptions::new()?;
         let (key, value) = match mode {
-            RunMode::Queued => ("disable_synchronize_execution_providers", "1"),
+            RunMode::Queued { keep } => {
+                options.set("nibble.keep", keep.to_string())?;
+                ("disable_synchronize_execution_providers", "1")
+            }
             RunMode::PrepareKernels => ("nibble.prepare", "kernels"),
             RunMode::PrepareGraph => ("nibble.prepare", "graph"),
         };
-        let mut options = RunOptions::new()?;
         options.set(key, value)?;
         self.run_with(Some(&options))
     }
@@ -258,8 +266,8 @@ impl Binding {
 
 #[derive(Clone, Copy)]
 pub(crate) enum RunMode {
-    /// Returns once the step is in the device's queue.
-    Queued,
+    /// Returns once the step is in the device's queue. The plugin keeps its tensors' shapes and addresses under this id.
+    Queued { keep: c_int },
     /// Starts compiling the step's kernels, and runs nothing.
     PrepareKernels,
     /// Makes a plan and a graph that the step's shapes keep, and runs nothing.

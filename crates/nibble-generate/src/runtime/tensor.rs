@@ -38,6 +38,10 @@ impl Location {
         self.allocator.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    pub(crate) fn is_emulated(&self) -> bool {
+        self.is_emulated
+    }
+
     pub fn is_host(&self) -> bool {
         self.on_host
     }

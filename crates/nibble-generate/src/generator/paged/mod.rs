@@ -9,13 +9,15 @@
 //! sequence's part of step 2 is wasted, and its result is dropped.
 //!
 //! Drafts need the last token on the host, and the step after them needs to know how many were accepted. So around a
-//! step with drafts, the host and the device take turns.
+//! step with drafts the host and the device take turns, as they do for a grammar or penalties. The host's turn is then
+//! kept short: it launches the next step before it hands out the last one's events.
 
 mod buckets;
 mod cache;
 mod draft_count;
 mod memory;
 mod mtp;
+mod pace;
 mod pool;
 mod runner;
 mod scheduler;
@@ -110,8 +112,12 @@ pub(super) struct Paged {
     speculator: Option<Speculator>,
     /// The step that has been launched and not accounted for.
     ahead: Option<Flight>,
+    /// Why there is none, if its launch failed when the events of the step before had yet to be handed out.
+    failure: Option<anyhow::Error>,
     runner: Runner,
     waited: Duration,
+    /// When the last step's results came.
+    finished: Instant,
 }
 
 struct Flight {
@@ -119,6 +125,8 @@ struct Flight {
     /// For each row, why it could not be set up.
     errors: Vec<Option<anyhow::Error>>,
     launched: Launched,
+    /// When its drafts were there.
+    started: Instant,
 }
 
 impl Paged {
@@ -137,14 +145,17 @@ impl Paged {
         let runner = Runner::new(loaded, budget, size, context, hidden)?;
         let scheduler = Scheduler::new(budget, size, switch);
         let speculator = match role {
-            Role::Checks { drafter, drafts } => Some(Speculator::new(Source::Texts(drafter), drafts, model, budget)),
+            Role::Checks { drafter, drafts } => {
+                Some(Speculator::new(Source::Texts(drafter), drafts, &runner.session, budget))
+            }
             Role::ChecksHead { head, drafts, .. } => {
                 let head = Mtp::new(runner.for_head(*head, budget, size)?, size.block_tokens);
-                Some(Speculator::new(Source::Head(Box::new(head)), drafts, model, budget))
+                Some(Speculator::new(Source::Head(Box::new(head)), drafts, &runner.session, budget))
             }
             Role::Plain | Role::Drafts { .. } => None,
         };
-        Ok((Self { scheduler, speculator, ahead: None, runner, waited: Duration::ZERO }, context))
+        let (waited, finished) = (Duration::ZERO, Instant::now());
+        Ok((Self { scheduler, speculator, ahead: None, failure: None, runner, waited, finished }, context))
     }
 
     /// `is_ahead` says that the step before has not been accounted for.
@@ -157,6 +168,7 @@ impl Paged {
                 wishes => drafts = speculator.draft(wishes)?,
             }
         }
+        let started = Instant::now();
         let Some(step) = self.scheduler.schedule(&drafts) else { return Ok(None) };
         let width = self.runner.session.model.signature.logits_width;
         let (mut settings, mut errors, mut data) = (Vec::new(), Vec::new(), Vec::new());
@@ -172,29 +184,41 @@ impl Paged {
         if let Some(Speculator { source: Source::Head(head), .. }) = &mut self.speculator {
             head.follow(&step, &settings)?;
         }
-        Ok(Some(Flight { step, errors, launched }))
+        Ok(Some(Flight { step, errors, launched, started }))
     }
 
     fn advance(&mut self) -> Result<Progress> {
+        self.failure.take().map_or(Ok(()), Err)?;
         let start = Instant::now();
         let current = match self.ahead.take() {
             Some(flight) => Some(flight),
             None => self.launch(false)?,
         };
-        let Some(Flight { step, errors, launched }) = current else { return Ok(Progress::default()) };
+        let Some(Flight { step, errors, launched, started }) = current else { return Ok(Progress::default()) };
         self.ahead = self.launch(true)?;
         let waiting = Instant::now();
         let picks = self.runner.finish(launched)?;
-        self.waited += waiting.elapsed();
+        let finished = Instant::now();
+        let taken = finished - started.max(std::mem::replace(&mut self.finished, finished));
+        self.waited += finished - waiting;
 
-        let mut progress = Progress { events: Vec::new(), is_prefill: step.is_prefill, model_time: start.elapsed() };
+        let mut progress = Progress { events: Vec::new(), is_prefill: step.is_prefill, ..Progress::default() };
         let config = &self.runner.session.model.config;
         for ((row, pick), error) in step.rows.iter().zip(picks).zip(errors) {
             let pick = error.map_or(Ok(pick), Err);
             self.scheduler.account(row, pick, |token| config.ends_text(token), &mut progress.events);
         }
-        self.speculator.iter_mut().for_each(|speculator| speculator.learn(&progress.events));
-        Ok(progress)
+        if let Some(speculator) = &mut self.speculator {
+            speculator.time(&step, taken);
+            speculator.learn(&progress.events);
+        }
+        if self.ahead.is_none() {
+            match self.launch(false) {
+                Ok(flight) => self.ahead = flight,
+                Err(error) => self.failure = Some(error),
+            }
+        }
+        Ok(Progress { model_time: start.elapsed(), ..progress })
     }
 }
 

@@ -25,7 +25,7 @@ use super::step::{Step, Token};
 use crate::generator::request::MOST_DRAFTS;
 use crate::model::Signature;
 use crate::observer;
-use crate::runtime::{Binding, Download, Queue, RunMode, Session, Tensor};
+use crate::runtime::{Binding, Download, Queue, Repeatable, RunMode, Session, Tensor};
 use crate::sampling::Pick;
 
 /// Bound tensors start at multiples of 16 bytes.
@@ -35,7 +35,7 @@ const USUAL_ADJUSTMENTS: usize = 8192;
 
 pub(super) struct Runner {
     /// Each with its binding, once it has run.
-    buckets: Vec<(Layout, Option<Binding>)>,
+    buckets: Vec<(Layout, Option<Repeatable>)>,
     interface: Interface,
     /// The words that each of `logprobs` and `drawn` has.
     rows: usize,
@@ -146,7 +146,7 @@ impl Runner {
         let _busy = observer::busy("preparing the model's steps");
         // All kernels compile side by side first. The largest step then comes first, and sizes the arena.
         for mode in [RunMode::PrepareKernels, RunMode::PrepareGraph] {
-            (0..self.buckets.len()).rev().try_for_each(|index| self.binding(index)?.run_as(mode))?;
+            (0..self.buckets.len()).rev().try_for_each(|index| self.bound(index)?.binding().run_as(mode))?;
         }
         Ok(())
     }
@@ -163,7 +163,7 @@ impl Runner {
         self.queue.upload(&self.exchange, self.results()[3].end, &self.staged)?;
         self.queue.upload(&self.data, 0, data)?;
         let _busy = observer::busy("running the model");
-        self.binding(index)?.run_as(RunMode::Queued)
+        self.bound(index)?.run()
     }
 
     /// The same, and then the download of its results.
@@ -192,7 +192,7 @@ impl Runner {
             self.buckets
                 .iter()
                 .find_map(|(_, binding)| binding.as_ref())
-                .map(Binding::synchronize_outputs)
+                .map(|step| step.binding().synchronize_outputs())
                 .transpose()?;
             bail!("the device reported a fault");
         }
@@ -249,10 +249,10 @@ impl Runner {
         rows[..settings.len()].copy_from_slice(settings);
     }
 
-    fn binding(&mut self, index: usize) -> Result<&Binding> {
+    fn bound(&mut self, index: usize) -> Result<&mut Repeatable> {
         let binding = match self.buckets[index].1.take() {
             Some(binding) => binding,
-            None => self.bind(self.buckets[index].0)?,
+            None => Repeatable::new(&self.session, &self.queue, self.bind(self.buckets[index].0)?, index)?,
         };
         Ok(self.buckets[index].1.insert(binding))
     }
