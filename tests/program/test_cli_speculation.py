@@ -84,6 +84,7 @@ def test_what_cannot_speculate_is_refused(cli, talker, tiny, seeded, tmp_path):
     assert "speculation needs a paged cache, and the model cannot be paged" in refusal(static, "ngram")
     assert "the draft model cannot be paged" in refusal(talker, static)
     assert "--speculate" in cli.run("generate", talker, "-p", "t5", "--drafts", 3, status=2).stderr
+    assert "--drafts needs a drafter" in cli.error("generate", talker, "-p", "t5", "--speculate", "none", "--drafts", 3)
 
 
 def test_a_small_share_of_the_memory_need_not_hold_the_draft_model_s_logits(nibble, seeded):

@@ -9,7 +9,7 @@ import pytest
 
 from support import reciter
 from support.models import RECENT
-from support.program import configure, copy_model
+from support.program import configure, copy_model, unpageable
 from support.server import serving
 
 ARGUMENTS = ("-o", "batch_invariant=1", "--context", 256, "--prefill-chunk", 32)
@@ -72,7 +72,7 @@ def spelling(tiny, export, tmp_path_factory):
 def plain(cli, spelling):
     @functools.cache
     def choices(name, *flags):
-        with serving(cli, spelling(name), *ARGUMENTS, *flags) as server:
+        with serving(cli, spelling(name), *ARGUMENTS, *flags, "--speculate", "none") as server:
             found = [answer["choices"] for answer in answers(server)]
             assert server.metric("vllm:spec_decode_num_draft_tokens_total") == 0
         shaped, *_, stopped, ended = found
@@ -110,6 +110,15 @@ def test_drafts_change_no_bit(cli, spelling, plain, name, small, drafter):
     # With a grammar, with penalties and with sampling, drafts were both accepted and rejected.
     counts = np.array([list(answer["usage"]["completion_tokens_details"].values()) for answer in found[:4]])
     assert np.all([counts[0], counts[1], counts[2] + counts[3]]), counts
+
+
+def test_the_server_drafts_by_default_unless_the_model_cannot_be_paged(cli, spelling, plain, tmp_path):
+    with serving(cli, spelling("tiny"), *ARGUMENTS) as server:
+        assert [answer["choices"] for answer in answers(server)] == plain("tiny")
+        assert server.metric("vllm:spec_decode_num_draft_tokens_total") > 0
+    with serving(cli, unpageable(spelling("tiny"), tmp_path / "static"), *ARGUMENTS) as server:
+        assert server.json("/v1/completions", requests()[4])["usage"]["completion_tokens"] == 11
+        assert server.metric("vllm:spec_decode_num_draft_tokens_total") == 0
 
 
 @pytest.mark.slow

@@ -75,7 +75,7 @@ impl Setup {
 #[command(group = clap::ArgGroup::new("drafter").arg("speculate"))]
 pub struct SpeculationArgs {
     /// Check drafts of the next tokens in each step. The drafter is ngram, mtp (the model's own head), or a smaller
-    /// model with the same tokenizer
+    /// model with the same tokenizer [default: ngram for serve, and otherwise none]
     #[arg(long, value_name = "DRAFTER")]
     pub speculate: Option<PathBuf>,
     /// The drafts of a sequence in a step [default: by the acceptance and the load, down to none]
@@ -89,7 +89,9 @@ fn drafts() -> impl TypedValueParser<Value = usize> {
 
 impl SpeculationArgs {
     pub fn open(&self) -> Result<Option<Speculation>> {
-        let source = self.speculate.as_deref().map(DraftSource::named).transpose()?;
+        let name = self.speculate.as_deref().filter(|name| name.as_os_str() != "none");
+        ensure!(name.is_some() || self.drafts.is_none(), "--drafts needs a drafter, and --speculate is none");
+        let source = name.map(DraftSource::named).transpose()?;
         Ok(source.map(|source| Speculation { source, drafts: self.drafts }))
     }
 }

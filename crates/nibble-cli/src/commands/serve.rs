@@ -74,7 +74,10 @@ pub fn run(args: &Args) -> Result<()> {
     let (runtime, plugin) = args.common.start()?;
     let &Args { batch, prefill_chunk, context, cache_tokens, .. } = args;
     let limits = Limits { batch, prefill_chunk, context, cache_tokens, ..Limits::DEFAULT };
-    let mut generator = Generator::speculating(&runtime, &plugin, &model, &args.common.options, limits, speculation)?;
+    let mut generator = match args.speculation.speculate {
+        Some(_) => Generator::speculating(&runtime, &plugin, &model, &args.common.options, limits, speculation)?,
+        None => Generator::serving(&runtime, &plugin, &model, &args.common.options, limits)?,
+    };
     generator.warm_up()?;
     let (device, context) = (generator.session().stats()?.device_name().to_owned(), generator.context());
     server.run(generator, || {

@@ -25,6 +25,7 @@ pub use request::{
     RequestId, Task,
 };
 use sequence::Sequence;
+use speculation::Ngram;
 pub use speculation::{DraftSource, Speculation};
 
 use crate::model::Model;
@@ -62,15 +63,36 @@ impl Generator {
         options: &[Setting],
         limits: Limits,
     ) -> Result<Self> {
+        Self::open_as(runtime, plugin, model, options, limits, Role::Plain)
+    }
+
+    /// As [`open`](Self::open), and if the model is paged, with as many drafts from [`DraftSource::Ngram`] as pay.
+    pub fn serving(
+        runtime: &Runtime,
+        plugin: &Plugin,
+        model: &Arc<Model>,
+        options: &[Setting],
+        limits: Limits,
+    ) -> Result<Self> {
+        let role = Role::Checks { drafter: Box::<Ngram>::default(), drafts: None };
+        Self::open_as(runtime, plugin, model, options, limits, role)
+    }
+
+    fn open_as(
+        runtime: &Runtime,
+        plugin: &Plugin,
+        model: &Arc<Model>,
+        options: &[Setting],
+        limits: Limits,
+        role: Role,
+    ) -> Result<Self> {
         let context = limits.check(model.config.context_length)?;
         let unpaged = || Self::new(Session::nibble(runtime, plugin, model, options)?, limits);
         if limits.lasting_cache.is_some() {
             return unpaged();
         }
         match paged::load(runtime, plugin, model, options, None) {
-            Ok(loaded) => {
-                Paged::new(loaded, limits, context, Role::Plain).map(|(paged, context)| Self::on(paged, context))
-            }
+            Ok(loaded) => Paged::new(loaded, limits, context, role).map(|(paged, context)| Self::on(paged, context)),
             // One sequence loses too little to be worth a note.
             Err(_) if limits.batch == 1 => unpaged(),
             Err(reason) => unpaged().inspect(|_| {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use draft_model::DraftModel;
-use ngram::Ngram;
+pub(super) use ngram::Ngram;
 use nibble_onnx::paging::Hidden;
 
 use super::drafter::Drafter;

@@ -14,7 +14,7 @@ const RUNS: [usize; 3] = [2, 4, 8];
 const LONGEST_MATCH: usize = 16;
 
 #[derive(Default)]
-pub(super) struct Ngram {
+pub(in crate::generator) struct Ngram {
     indexes: HashMap<RequestId, Index>,
 }
 
