@@ -4,7 +4,7 @@
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Mutex, MutexGuard, PoisonError, RwLock};
 
 use anyhow::{Context as _, Result};
 use cudarc::driver::sys::{self, CUcontext, CUdevice, CUevent, CUevent_flags, CUresult, CUstream, CUstream_flags};
@@ -30,6 +30,10 @@ pub struct Context {
     queue: Handle<sys::CUstream_st>,
     /// Only records. It does not block, as the legacy stream cannot be used while a blocking one is being captured.
     capture: Mutex<Handle<sys::CUstream_st>>,
+    /// A list of launches holds it for reading, and the loading of a module for writing.
+    turn: RwLock<()>,
+    /// Lets only one module wait for that turn, since launches would queue behind all that do.
+    next_module: Mutex<()>,
 }
 
 /// Keeps a context current on this thread, and then restores the caller's.
@@ -79,7 +83,14 @@ impl Context {
             call!(cuStreamCreate(&mut queue, CUstream_flags::CU_STREAM_DEFAULT as u32))?;
             call!(cuStreamCreate(&mut capture, CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
         }
-        Ok(Self { driver, raw: Handle(raw), queue: Handle(queue), capture: Mutex::new(Handle(capture)) })
+        Ok(Self {
+            driver,
+            raw: Handle(raw),
+            queue: Handle(queue),
+            capture: Mutex::new(Handle(capture)),
+            turn: RwLock::default(),
+            next_module: Mutex::default(),
+        })
     }
 
     #[inline]
@@ -99,6 +110,19 @@ impl Context {
     /// The stream to record on. Calls that wait for the whole context hold it too, as they could spoil a recording.
     pub fn capture(&self) -> MutexGuard<'_, Handle<sys::CUstream_st>> {
         lock(&self.capture)
+    }
+
+    /// Keeps modules from loading. The driver takes one call at a time, so each of a step's hundreds of launches could
+    /// otherwise wait for one.
+    pub fn without_loading(&self) -> impl Sized {
+        self.turn.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The turn to load a module.
+    pub fn between_steps(&self) -> impl Sized {
+        let next = lock(&self.next_module);
+        // In this order, the turn is free before the next module can ask for it.
+        (self.turn.write().unwrap_or_else(PoisonError::into_inner), next)
     }
 
     #[inline]

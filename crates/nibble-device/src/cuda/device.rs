@@ -157,6 +157,7 @@ impl Device for CudaDevice {
         let folder = origin.cache_dir.join(Nvrtc::target(own));
         self.gpu.kernels.find_or_load(specs, arch, &origin.sources, |spec| {
             let cubin = self.nvrtc.fetch(Variant::new(spec, arch), own, &origin.sources, &folder)?;
+            let _turn = self.gpu.context.between_steps();
             let loaded = self.gpu.context.beside_captures(|| self.gpu.load(&spec.name, &cubin));
             loaded.with_context(|| format!("kernel {} cannot be loaded", spec.name))
         })
@@ -218,7 +219,7 @@ impl Device for CudaDevice {
     }
 
     fn launch(&self, launches: &[Launch]) -> Result<()> {
-        let _bound = self.gpu.context.bind()?;
+        let (_bound, _turn) = (self.gpu.context.bind()?, self.gpu.context.without_loading());
         launches.iter().try_for_each(|launch| self.gpu.launch(self.gpu.context.queue(), launch, true))
     }
 
