@@ -19,7 +19,8 @@ constexpr int kWarps = 4;
 NIBBLE_SHARED_BYTES(kWarps * sizeof(Staging));
 
 NIBBLE_KERNEL(kWarps* kWarp, 1) {
-  release_next();
+  // It does not release the next launch. Placed beside these few blocks, that one would put two of its own on some
+  // multiprocessors, and so would all after it in the chain: a step of four tokens then takes a third longer.
   await_previous();
   const Problem<Variant>& problem = p.problem;
   const int warp = shuffle(int(threadIdx.x) / kWarp, 0), lane = threadIdx.x % kWarp;
@@ -27,7 +28,7 @@ NIBBLE_KERNEL(kWarps* kWarp, 1) {
   const int kv_head = task % problem.kv_heads;
   if (row >= problem.all_tokens()) return;
 
-  const auto load = [&](Role role, int head) { return load_head(p.in, role, row, head, lane); };
+  const auto load = [&](Role role, int head) { return Head::Lanes::load(head_at(p.in, role, row, head), lane); };
   const Head::Lanes key = load(kKey, kv_head), value = load(kValue, kv_head);
   Head::Lanes next = load(kQuery, kv_head * problem.group);
   const auto token = problem.token(row);

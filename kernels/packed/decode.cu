@@ -13,37 +13,9 @@
 //
 // Early reads: the spans, the tasks and the fault; with FUSED, also the constants of the heads, the block table, the
 // slots of exact rows, and the packed and the exact rows of earlier steps.
-#include "attention/decode_merge.cuh"
-#include "packed/decode_state.cuh"
-#include "packed/encode.cuh"
+#include "packed/decode_newest.cuh"
 
-struct Params {
-  Problem<Variant> problem;
-  Projections<T> in;
-  HeadConstants<T> constants;
-  Centring centring;
-  Scoring<Variant> scoring;
-  Schedule<Variant> schedule;
-  T* y;  // [batch, tokens, heads, head size]
-  Merging<Variant> merging;
-  Recent recent;
-};
-
-constexpr int kWarps = WARPS, kThreads = kWarps * kWarp, kStreamers = kKeys / kStrip;
-constexpr bool kFused = FUSED, kGated = kFused && Head::kGated;
 constexpr int kValueTable = kSame<Keys, Values> ? 0 : kTableEntries<Keys>;
-
-// What the block with a query tile's last chunk holds of the sequence's end.
-template <bool kExact>
-struct Newest {
-  u8 rows[2][kPadded + 16];  // the last key and value, packed
-};
-
-template <>
-struct Newest<true> {
-  StagedRows staged;
-  Rotated unpacked[2][kWarp];  // the step's key and value, by lane
-};
 
 struct Shared {
   TableEntry tables[larger(kValueTable + kTableEntries<Values>, 1)];
@@ -57,15 +29,6 @@ struct Shared {
   u32 is_last, padding[3];
 };
 static_assert(sizeof(Shared) == SHARED_BYTES, "the host and the kernel disagree on shared memory");
-
-DEVICE u8* last_row(const Params& p, const Cursor<Variant>& at, Role role) {
-  const i64 last = p.problem.row_index(at.sequence, at.kv_head, at.span.length - 1);
-  return role == kKey ? Keys::row(p.problem.keys, last) : Values::row(p.problem.values, last);
-}
-
-DEVICE void store_packed(const Rotated& rotated, Role role, u8* row) {
-  kSame<Keys, Values> || role == kKey ? rotated.store_row<Keys>(row) : rotated.store_row<Values>(row);
-}
 
 // Puts the query tile's queries into shared memory, and for its last chunk the newest rows. FUSED without RECENT also
 // appends those.
@@ -90,8 +53,11 @@ DEVICE void prepare(const Params& p, const Cursor<Variant>& at, Shared& shared, 
     const i64 row = column.row(problem, at);
     const Rotator rotate(p.constants, p.centring, row, at.span.start + column.token, at.kv_head, shared.staging[warp],
                          lane);
+    // The shuffle keeps the work on the address ahead of the wait.
+    const T* head = head_at(p.in, role, row, role == kQuery ? column.head : at.kv_head);
+    head = reinterpret_cast<const T*>(shuffle(reinterpret_cast<u64>(head), 0));
     await_previous();
-    const Rotated rotated = rotate(role, load_head(p.in, role, row, role == kQuery ? column.head : at.kv_head, lane));
+    const Rotated rotated = rotate(role, Head::Lanes::load(head, lane));
     if (role == kQuery) {
       rotated.store_query(shared.queries[index].channels);
     } else if constexpr (kFused && kExact) {
@@ -104,151 +70,6 @@ DEVICE void prepare(const Params& p, const Cursor<Variant>& at, Shared& shared, 
     }
   }
   await_previous();
-}
-
-// The rows that one of the query tile's columns sees.
-DEVICE Range visible_to(const Params& p, const Cursor<Variant>& at, int index) {
-  return visible(p.problem, at.span, Column(p.problem, at, index).token);
-}
-
-// The end of the rows that any column sees packed.
-DEVICE int packed_end(const Params& p, const Cursor<Variant>& at) {
-  return kHasRecent ? visible_to(p, at, columns_of(p.problem, at) - 1).end - kRecent : at.span.length;
-}
-
-// One warp's way through a chunk's exact rows: only the last chunk has any. All warps call all of its methods.
-template <bool kExact>
-class ExactPass {
- public:
-  DEVICE ExactPass(const Params& p, const Cursor<Variant>& at, Newest<kExact>& newest)
-      : p_(p), at_(at), newest_(newest) {}
-
-  // Before the ring is filled.
-  DEVICE void request() const {
-    if (!is_due()) return;
-    rows().prefetch();
-    if constexpr (kFused) newest_.staged.request(rows(), at_.span.start);
-  }
-
-  // Before `prepare`.
-  DEVICE void load_ahead(int warp, int lane) {
-    // Left undefined, the strip would keep its registers through the packed rows of the chunk before.
-    ahead_ = {}, strip_ = first_strip(warp);
-    is_ahead_ = ExactStrip::kFits && is_due() && warp < kStreamers && strip_ < own_strip();
-    if (!is_due()) return;
-    if (is_ahead_) load(ahead_, strip_, held(), {0, ExactStrip::kParts}, lane);
-    if constexpr (kFused) {
-      only_change_ = rows().only_change();
-      await_copies<kStages>();
-    }
-  }
-
-  // After `prepare` and a barrier.
-  DEVICE void add_to(State& state, int warp, int lane) const {
-    if (is_ahead_) state.add_exact(p_.scoring, ahead_, strip_, false, [](int) {});
-    if (!is_due() || warp >= kStreamers) return;
-    const int last = own_strip(), first_own = larger(strip_of(visible_to(p_, at_, 0).end - 1), 0);
-    // What the warp takes after the strips that fall to it by their numbers.
-    const Range extra = warp == kStreamers - 1   ? Range{kFirstRows, 0}
-                        : warp == kStreamers - 2 ? Range{first_own, last + 1}
-                                                 : Range{0, 0};
-    int dealt = strip_ + (is_ahead_ ? kStreamers : 0), next_extra = extra.begin;
-#pragma unroll 1
-    while (dealt < last || next_extra < extra.end) {
-      const bool is_extra = dealt >= last;
-      const int strip = is_extra ? next_extra++ : dealt;
-      const Range good = strip == kFirstRows ? Range{0, smaller(held().end, kFirst)} : held();
-      ExactStrip rows;
-      state.add_exact(p_.scoring, rows, strip, is_extra, [&](int part) {
-        if (ExactStrip::kFits && part > 0) return;
-        const Range parts = {part, ExactStrip::kFits ? ExactStrip::kParts : part + 1};
-        if (kFused && is_extra) {
-          rows.load([&](int position) -> const ExactRow& { return newest_.staged[position]; }, strip, good, parts,
-                    lane);
-        } else {
-          load(rows, strip, good, parts, lane);
-        }
-      });
-      dealt += kStreamers;
-    }
-  }
-
-  // No query of this step reads what this writes, so it comes last, and falls to warps that have no column to finish.
-  DEVICE void append(int warp, int lane) const {
-    if (!is_due() || at_.first_column != 0) return;
-    if constexpr (kFused) {
-      if (const int side = kWarps - 1 - warp; side < 2) {
-        const Role role = side ? kValue : kKey;
-        using Share = Stored<f16>;
-        const Share* exact = reinterpret_cast<const Share*>(newest_.staged[at_.span.start].sides[side]);
-        if (only_change_) reinterpret_cast<Share*>(only_change_->sides[side])[lane] = exact[lane];
-        store_packed(newest_.unpacked[side][lane], role, last_row(p_, at_, role));
-      }
-      if (!kIsPaged<Variant> || only_change_) return;
-    }
-    if (p_.problem.tokens_of(at_.span) <= kSpare) rows().keep();
-  }
-
- private:
-  DEVICE bool is_due() const { return at_.chunk + 1 == at_.chunks; }
-
-  DEVICE ExactRows rows() const {
-    const ExactRow* own = kFused ? &newest_.staged[at_.span.start] : nullptr;
-    return ExactRows(p_.recent, p_.problem, at_.sequence, at_.span, at_.kv_head, own);
-  }
-
-  // From global memory.
-  DEVICE void load(ExactStrip& to, int strip, Range good, Range parts, int lane) const {
-    const ExactRows all = rows();
-    const auto row = [&](int position) -> const ExactRow& {
-      return kFused ? all.earlier(position) : all[smaller(position, good.end - 1)];
-    };
-    to.load(row, strip, good, parts, lane);
-  }
-
-  // The positions after the first rows that any column sees exactly.
-  DEVICE Range held() const {
-    const Range earliest = visible_to(p_, at_, 0);
-    return {larger(larger(earliest.end - kRecent, earliest.begin), kFirst), packed_end(p_, at_) + kRecent};
-  }
-
-  // Of the last column.
-  DEVICE int own_strip() const { return strip_of(held().end - 1); }
-
-  DEVICE int first_strip(int warp) const {
-    const u32 oldest = strip_of(held().begin);
-    return oldest + (warp + kStreamers - oldest % kStreamers) % kStreamers;
-  }
-
-  const Params& p_;
-  const Cursor<Variant>& at_;
-  Newest<kExact>& newest_;
-  ExactStrip ahead_;
-  int strip_;
-  bool is_ahead_;
-  ExactRow* only_change_ = nullptr;
-};
-
-template <>
-class ExactPass<false> {
- public:
-  template <bool kExact>
-  DEVICE ExactPass(const Params&, const Cursor<Variant>&, Newest<kExact>&) {}
-  DEVICE void request() const {}
-  DEVICE void load_ahead(int, int) {}
-  DEVICE void add_to(State&, int, int) const {}
-  DEVICE void append(int, int) const {}
-};
-
-// Without RECENT the newest row is seen packed, and a strip gets it from shared memory.
-template <bool kExact>
-DEVICE void insert_newest(const Ring& ring, Stage& stage, const Newest<kExact>& newest, int index, int lane) {
-  if constexpr (!kExact) {
-    if (index >= kStrip) return;
-    ring.keys.insert(stage.keys, index, newest.rows[0], lane);
-    ring.values.insert(stage.values, index, newest.rows[1], lane);
-    sync_warp();
-  }
 }
 
 // The gates of the outputs at this offset.
@@ -307,7 +128,11 @@ DEVICE void decode(const Params& p, Shared& shared, int warp, int lane, Idle idl
     if (!faulted) padding.clear(p.problem, p.y);
     return idle();
   }
-  if constexpr (!kFused) await_previous();
+  const auto fill_tables = [&] {
+    if constexpr (kValueTable > 0) fill_table<Keys>(shared.tables);
+    fill_table<Values>(shared.tables + kValueTable);
+  };
+  if constexpr (!kFused) fill_tables(), await_previous();
 
   auto& own = shared.warps[warp % kStreamers];
   for (bool first = true; !at.done(); first = false, at.next_chunk(p.problem, p.schedule)) {
@@ -318,10 +143,7 @@ DEVICE void decode(const Params& p, Shared& shared, int warp, int lane, Idle idl
     const int end = warp < kStreamers ? smaller(at.tiles.end * kKeys, packed_end(p, at)) : 0;
     const Range rows = {at.tiles.begin * kKeys + warp * kStrip, end};
     Ring ring(p.problem, at, rows, own.stages, lane);
-    if (first) {
-      if constexpr (kValueTable > 0) fill_table<Keys>(shared.tables);
-      fill_table<Values>(shared.tables + kValueTable);
-    }
+    if (kFused && first) fill_tables();
     exact.load_ahead(warp, lane);
     prepare(p, at, shared, shared.newest, warp, lane);
     sync_block();
@@ -337,11 +159,15 @@ DEVICE void decode(const Params& p, Shared& shared, int warp, int lane, Idle idl
       ring.refill(p.problem, at);
     }
     if (warp < kStreamers) state.write(own.partials);
+    // A warp without packed rows has time for this while the others take theirs.
+    const bool has_time = rows.begin >= rows.end;
+    if (has_time) exact.append(warp, lane);
     sync_block();
 
     lane = opaque(lane) & (kWarp - 1);
     if (warp < columns_of(p.problem, at)) finish(p, at, shared, warp, lane);
-    exact.append(warp, lane);
+    if (!has_time) exact.append(warp, lane);
+    exact.keep();
     if (at.chunks == 1) {
       sync_block();
     } else {

@@ -20,17 +20,18 @@ struct alignas(16) Staging {
 };
 
 // `row` counts tokens through the batch, and `head` the heads of its role.
-DEVICE Head::Lanes load_head(const Projections<T>& in, Role role, i64 row, int head, int lane) {
+DEVICE const T* head_at(const Projections<T>& in, Role role, i64 row, int head) {
   const T* heads = role == kQuery ? in.q : role == kKey ? in.k : in.v;
   const i64 stride = role == kQuery ? in.q_stride : role == kKey ? in.k_stride : in.v_stride;
-  return Head::Lanes::load(heads + row * stride + head * (role == kQuery ? Head::kQuerySpacing : kHead), lane);
+  return heads + row * stride + head * (role == kQuery ? Head::kQuerySpacing : kHead);
 }
 
 // A head times sqrt(P) R.
 class Rotated {
  public:
   DEVICE Rotated(const Channels& head, Role role, const Rotation& rotation, int lane) : lane_(lane), x_(head) {
-    if (role != kQuery) measure();
+    // Without branches, the rotation need not wait for the norm.
+    if (role != kQuery || !kMayBeHuge) measure();
     rotation.apply(x_);
   }
 
@@ -56,10 +57,12 @@ class Rotated {
   }
 
  private:
+  static constexpr bool kMayBeHuge = !kSame<T, f16> || kCentred;
+
   // A vector whose squares could overflow is shrunk by a power of two. Its scale will be the largest anyway.
   DEVICE void measure() {
     squared_norm_ = x_.squared_norm();
-    huge_ = squared_norm_ > 0x1p100f;
+    huge_ = kMayBeHuge && squared_norm_ > 0x1p100f;
     if (!huge_) return;
 #pragma unroll
     for (float& x : x_.at) x *= 0x1p-80f;

@@ -107,6 +107,7 @@ impl Packed<'_> {
         let call = Call::new(self.encoder("packed/append.cu", "packed_append"), grid, 32 * WARPS)
             .traffic(2 * settings.dtype.bytes(batch * tokens * all_heads * head_size));
         let fresh = self.recent.and_then(|recent| recent.fresh);
-        planner.launch(self.append_inputs(call).writes("queries", queries).writes_vectors("fresh", fresh));
+        let call = self.append_inputs(call).writes("queries", queries).writes_vectors("fresh", fresh);
+        planner.launch(Call { releases_after_wait: true, ..call });
     }
 }
