@@ -1,8 +1,17 @@
-// reduce.cu and the RMS norm of its result in one launch, with the bits of the two. A block takes a token.
+// reduce.cu and the RMS norm of its result in one launch, with the bits of the two. A block takes a token, or
+// on Hopper perhaps a cluster does.
 //
-// Parameters: those of layout.cuh; GATE, RESIDUAL and ODD_WIDTH (epilogue.cuh); SLICES. The width is a multiple of 8.
+// Parameters: those of layout.cuh; GATE, RESIDUAL and ODD_WIDTH (epilogue.cuh); SLICES; CLUSTER. The width is a
+// multiple of 8.
 #include "linear/epilogue.cuh"
 #include "norm/row.cuh"
+
+#if CLUSTER > 1
+#include "norm/row_cluster.cuh"
+using Warps = ClusterOfRow;
+#else
+using Warps = BlockOfRow;
+#endif
 
 static_assert(GATE == kNoGate && !ODD_WIDTH);
 
@@ -38,12 +47,12 @@ DEVICE Chunk finished(const Params& p, int token, int at) {
   return Chunk::of<T>(outputs);
 }
 
-NIBBLE_SHARED_BYTES(sizeof(Squares));
+NIBBLE_SHARED_BYTES(sizeof(Warps));
 
 NIBBLE_KERNEL(kMostRowThreads, 2) {
-  const int token = blockIdx.x;
+  const int token = Warps::row();
   const i64 row = i64(token) * p.out.width;
-  normalize_row(
+  normalize_row<Warps>(
       p.out.width, p.inverse_width, p.epsilon, [&](int at) { return finished(p, token, at); },
       [&](int at) { return Chunk::of<T>(p.gain[at / kChunk]); },
       [&](int at, const Chunk& outputs, const Chunk& normalized) {

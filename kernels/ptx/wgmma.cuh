@@ -51,6 +51,17 @@ DEVICE void barrier_arrive_in(Barrier* barrier, int rank) {
                : "memory");
 }
 
+// Stores a word in the same place in another block of the cluster, or in this one. Its bytes land on that block's
+// barrier.
+DEVICE void store_in(float* to, float value, Barrier* barrier, int rank) {
+  asm volatile(
+      "{.reg .b32 at, barrier; mapa.shared::cluster.u32 at, %0, %3; mapa.shared::cluster.u32 barrier, %2, %3;"
+      " st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [at], %1, [barrier];}"
+      :
+      : "r"(shared_address(to)), "r"(bits_of(value)), "r"(shared_address(barrier)), "r"(rank)
+      : "memory");
+}
+
 // Every thread of the cluster that has not ended meets here.
 DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
@@ -98,6 +109,7 @@ DEVICE void pin(u32 (&registers)[kCount]) {
 }
 
 // clang-format off
+#define NIBBLE_SUMS_4(at) "+f"(c[at]), "+f"(c[at + 1]), "+f"(c[at + 2]), "+f"(c[at + 3])
 #define NIBBLE_SUMS_8(at) "+f"(c[at]), "+f"(c[at + 1]), "+f"(c[at + 2]), "+f"(c[at + 3]), \
                           "+f"(c[at + 4]), "+f"(c[at + 5]), "+f"(c[at + 6]), "+f"(c[at + 7])
 #define NIBBLE_SUMS_16(at) NIBBLE_SUMS_8(at), NIBBLE_SUMS_8(at + 8)
@@ -109,6 +121,7 @@ DEVICE void pin(u32 (&registers)[kCount]) {
 #define NIBBLE_SUMS_96(at) NIBBLE_SUMS_64(at), NIBBLE_SUMS_32(at + 64)
 #define NIBBLE_SUMS_128(at) NIBBLE_SUMS_64(at), NIBBLE_SUMS_64(at + 64)
 #define NIBBLE_TEN(d) "%" #d "0, %" #d "1, %" #d "2, %" #d "3, %" #d "4, %" #d "5, %" #d "6, %" #d "7, %" #d "8, %" #d "9, "
+#define NIBBLE_LIST_4 "%0, %1, %2, %3"
 #define NIBBLE_LIST_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define NIBBLE_LIST_16 NIBBLE_TEN() "%10, %11, %12, %13, %14, %15"
 #define NIBBLE_LIST_32 NIBBLE_TEN() NIBBLE_TEN(1) NIBBLE_TEN(2) "%30, %31"
@@ -135,7 +148,8 @@ DEVICE void pin(u32 (&registers)[kCount]) {
 template <class T, bool kTransposed = false, int kSums>
 DEVICE void wgmma(float (&c)[kSums], const u32 (&a)[4], u64 b, bool accumulate) {
 #define NIBBLE_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(kTransposed))
-  static_assert(kSums == 8 || kSums == 16 || kSums == 32 || kSums == 48 || kSums == 64 || kSums == 80 || kSums == 88 || kSums == 96, "no such shape is spelled out");
+  static_assert(kSums == 4 || kSums == 8 || kSums == 16 || kSums == 32 || kSums == 48 || kSums == 64 || kSums == 80 || kSums == 88 || kSums == 96 || kSums == 128, "no such shape is spelled out");
+  NIBBLE_WGMMA(8, 4, "{%5, %6, %7, %8}, %9, keep, 1, 1, %10", NIBBLE_INPUTS);
   NIBBLE_WGMMA(16, 8, "{%9, %10, %11, %12}, %13, keep, 1, 1, %14", NIBBLE_INPUTS);
   NIBBLE_WGMMA(32, 16, "{%17, %18, %19, %20}, %21, keep, 1, 1, %22", NIBBLE_INPUTS);
   NIBBLE_WGMMA(64, 32, "{%33, %34, %35, %36}, %37, keep, 1, 1, %38", NIBBLE_INPUTS);
@@ -144,6 +158,7 @@ DEVICE void wgmma(float (&c)[kSums], const u32 (&a)[4], u64 b, bool accumulate) 
   NIBBLE_WGMMA(160, 80, "{%81, %82, %83, %84}, %85, keep, 1, 1, %86", NIBBLE_INPUTS);
   NIBBLE_WGMMA(176, 88, "{%89, %90, %91, %92}, %93, keep, 1, 1, %94", NIBBLE_INPUTS);
   NIBBLE_WGMMA(192, 96, "{%97, %98, %99, %100}, %101, keep, 1, 1, %102", NIBBLE_INPUTS);
+  NIBBLE_WGMMA(256, 128, "{%129, %130, %131, %132}, %133, keep, 1, 1, %134", NIBBLE_INPUTS);
 #undef NIBBLE_INPUTS
 }
 // clang-format on

@@ -30,6 +30,15 @@ def test_token_counts(each_arch, tokens, dtype, zero_points):
     check(each_arch, tokens, quantised(1184, 200, dtype, zero_points=zero_points))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("invariant", [0, 1])
+@pytest.mark.parametrize(("dtype", "zero_points"), [(FP16, "none"), (BF16, "packed")], ids=str)
+def test_the_widest_tiles(each_arch, dtype, zero_points, invariant):
+    """Each count of tokens fills 128 multiprocessors once with Hopper's widest tile for that order of summation."""
+    provider, tokens = each_arch.with_options(batch_invariant=invariant), 760 if invariant else 1000
+    check(provider, tokens, quantised(1184, 4096, dtype, zero_points=zero_points), columns=512)
+
+
 @pytest.mark.parametrize("tokens", [1, 100])
 @pytest.mark.parametrize(
     ("block", "dtype", "zero_points"),

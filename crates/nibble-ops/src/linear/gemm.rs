@@ -166,8 +166,13 @@ impl Gemm {
         });
 
         if let Some((gain, normalized)) = product.next_norm {
-            let kernel = product.kernel("linear/reduce_norm.cu", "sum_slices_norm").with("SLICES", self.slices);
-            let call = Call::new(kernel, [tokens, 1, 1], row_threads(product.width)).traffic(partial_bytes);
+            // With few tokens, most multiprocessors would stand by while the others read the slices.
+            let threads = row_threads(product.width);
+            let spreads = target.warpgroup_mma && threads == MOST_SLICES * 32 && 2 * tokens <= target.multiprocessors;
+            let cluster = if spreads { 4 } else { 1 };
+            let kernel = product.kernel("linear/reduce_norm.cu", "sum_slices_norm");
+            let kernel = kernel.with("SLICES", self.slices).with("CLUSTER", cluster);
+            let call = Call::new(kernel, [tokens * cluster, 1, 1], threads / cluster).traffic(partial_bytes);
             planner.launch(
                 product
                     .append_output("out", call.reads("partials", partials))

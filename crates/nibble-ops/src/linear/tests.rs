@@ -178,3 +178,11 @@ fn the_largest_portable_tile_fits_a_consumer_card() {
     let gemm = tiles::choose(&target, &weights, 2048, 1).unwrap();
     assert_eq!((gemm.tokens, gemm.tiles()), (128, 16));
 }
+
+#[test]
+fn a_long_step_on_hopper_takes_the_widest_tile_that_its_sums_allow() {
+    let target = targets().find(|target| target.multiprocessors == 132).unwrap();
+    let weights = Packed { address: 0, layout: Layout { bits: 4, block: 32, ..layouts()[0] }, k: 1184, rows: 4096 };
+    let tile = |tokens, slices| tiles::choose(&target, &weights, tokens, slices).unwrap().tokens;
+    assert_eq!([tile(1000, 1), tile(760, 8)], [256, 192]);
+}

@@ -108,7 +108,9 @@ pub(super) fn choose(target: &Target, weights: &Packed, tokens: usize, slices: u
 fn quickest(target: &Target, weights: &Packed, tokens: usize, slices: usize) -> Result<Gemm> {
     let candidates = candidates(target, weights, tokens, slices);
     // Whether these fit does not depend on the tokens.
-    let stand_ins = candidates.iter().filter(|gemm| target.stand_ins && gemm.splits == 1 && gemm.cluster == [1, 1]);
+    let serves_all = |gemm: &Gemm| gemm.tokens <= 128 || weights.layout.is_dense();
+    let is_general = |gemm: &Gemm| gemm.splits == 1 && gemm.cluster == [1, 1] && serves_all(gemm);
+    let stand_ins = candidates.iter().filter(|gemm| target.stand_ins && is_general(gemm));
     (stand_ins.max_by_key(|gemm| gemm.tiles() * gemm.tokens))
         .or_else(|| candidates.iter().min_by_key(|gemm| gemm.estimate(&RATES, target, weights, tokens)))
         .copied()
@@ -129,6 +131,9 @@ pub(super) fn candidates(target: &Target, weights: &Packed, tokens: usize, slice
         17..=32 => &[32],
         33..=64 => &[64],
         _ if dense => &[192, 176, 160, 128, 96, 64],
+        // The widest tile that the registers hold expands each weight the fewest times.
+        513.. if target.warpgroup_mma && slices == 1 => &[256, 128, 96, 64],
+        513.. if target.warpgroup_mma => &[192, 128, 96, 64],
         _ if target.warpgroup_mma => &[128, 96, 64],
         _ => &[128, 64],
     };
@@ -165,12 +170,12 @@ impl Gemm {
     }
 
     fn fits(self, target: &Target, weights: &Packed, tokens: usize) -> bool {
-        // The registers that a thread can spare for sums. Twelve warps have fewer each than eight, and dense weights
-        // need none for their expansion.
+        // The registers that a thread can spare for sums. Twelve warps have fewer each than eight, and the expansion
+        // takes some for each tile of quantised weights.
         let accumulators = match (self.warps > 8, dense_on_hopper(target, weights)) {
             (true, false) => 96,
-            (true, true) | (false, false) => 128,
-            (false, true) => 192,
+            (false, _) if target.warpgroup_mma && self.warp_tiles == 1 => 192,
+            _ => 128,
         };
         self.accumulators() <= accumulators
             && self.clusters_fit(target, weights, tokens)
