@@ -62,7 +62,7 @@ def hazards(listing: str) -> list[str]:
             continue
         seen.add(state)
         instruction = code[at]
-        if instruction.opcode.startswith("HGMMA"):
+        if instruction.opcode.startswith(("HGMMA", "IGMMA")):
             current |= instruction.fragment()
             if "gsb0" in instruction.text:
                 groups, current = (*groups, current), frozenset()
@@ -83,7 +83,7 @@ def main() -> int:
     disassembler, *places = map(Path, sys.argv[1:])
     cubins = [path for place in places for path in (sorted(place.glob("*.cubin")) if place.is_dir() else [place])]
     listings = {path: subprocess.check_output([disassembler, "-c", path], text=True) for path in cubins}
-    results = {path: hazards(listing) for path, listing in listings.items() if "HGMMA" in listing}
+    results = {path: hazards(listing) for path, listing in listings.items() if "GMMA" in listing}
     for path, found in results.items():
         if found:
             print(f"{path.name}: these overwrite a fragment in use: {'; '.join(found)}")

@@ -97,9 +97,12 @@ def all_variants(planner: str, folder: Path) -> Iterator[Variant]:
         write_decoder(folder, shape, form, SeededWeights(form))
         for invariant in (0, 1):
             yield from planned(planner, folder / "model.onnx", steps, batch_invariant=invariant)
+        if not form.dense:
+            yield from planned(planner, folder / "model.onnx", steps, activations="int8")
     path, sizes = folder / "product.onnx", [{"size": size} for size in (64, 256, 1280, 4096)]
     yield from planned(planner, write_int8(path), sizes)
-    yield from planned(planner, write_paged(path, False, 128), sizes[:1])
+    for invariant in (0, 1):
+        yield from planned(planner, write_paged(path, False, 128), sizes[:1], batch_invariant=invariant)
     yield from planned(planner, write_paged(path, True, 256), sizes[:1])
     yield from planned(planner, write_product(path, "MatMul", TensorProto.FLOAT16), sizes)
     yield from planned(planner, write_product(path, "Gemm", TensorProto.BFLOAT16, transA=1, alpha=2.0), sizes)

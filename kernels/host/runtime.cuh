@@ -16,6 +16,7 @@ enum Stop : u32 {
   kShuffle,
   kMmaF16,
   kMmaBf16,
+  kMmaI8,
   kLoadMatrices,
   kLoadMatricesTransposed,
 };

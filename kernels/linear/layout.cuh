@@ -82,6 +82,12 @@ struct LaneWeights {
     }
   }
 
+  // Both rows' zero points, in the low bits of the two halves. Higher bits are junk.
+  DEVICE u32 zero_pair(int block) const {
+    if constexpr (kZeroPoints) return zeros.word[block / kZerosInHalf] >> (block % kZerosInHalf * kBits);
+    return 0x00010001u << (kBits - 1);
+  }
+
  private:
   DEVICE u32 code_word(int index) const { return codes[index / 4].word[index % 4]; }
 
@@ -91,12 +97,6 @@ struct LaneWeights {
   DEVICE u32 scale_pair(int block) const {
     if constexpr (kFp4) return Fp4<T>::template scales<kBlock>(scales.word[block / 2] >> block % 2 * 8);
     return scales.word[block];
-  }
-
-  // Both rows' zero points, in the low bits of the two halves. Higher bits are junk.
-  DEVICE u32 zero_pair(int block) const {
-    if constexpr (kZeroPoints) return zeros.word[block / kZerosInHalf] >> (block % kZerosInHalf * kBits);
-    return 0x00010001u << (kBits - 1);
   }
 
   // Code r of the word's half h is half h of register r. A code put into the mantissa of 1024 (fp16) or 128 (bf16)

@@ -19,6 +19,13 @@ DEVICE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 #undef NIBBLE_MMA
 }
 
+// The same for signed bytes, with a of 16 x 32. A register holds four neighbours in k, from 4t or 4t + 16.
+DEVICE void mma_bytes(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
 // Loads four 8 x 8 matrices of 16-bit values from shared memory. Lane 8 i + r points at the 16 bytes of row r of
 // matrix i, and m[i] receives elements 2t and 2t + 1 of row g.
 DEVICE void load_matrices(u32 (&m)[4], const void* row) {

@@ -97,6 +97,13 @@ def test_a_model_does_not_differ_from_itself(cli, original, text):
     assert [report[key] for key in ("tokens", "perplexity_change", "kl_divergence", "top1_agreement")] == [5, 0, 0, 1]
 
 
+def test_the_baseline_may_have_options_of_its_own(cli, original, text):
+    options = ("-o", "activations=int8", "-o", "graphs=0", "--baseline-option", "activations=native")
+    report = cli.report("eval", original, "--baseline", original, "--text", text, "--tokens", 6, *options)
+    sides = [report[side]["options"] for side in ("stats", "baseline_stats")]
+    assert [(side["activations"], side["graphs"]) for side in sides] == [("int8", False), ("native", False)]
+
+
 def edit_tokenizer(source, target, edit):
     path = copy_model(source, target) / "tokenizer.json"
     tokenizer = json.loads(path.read_text())

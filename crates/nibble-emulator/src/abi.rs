@@ -20,12 +20,13 @@ impl Stop {
     pub const SHUFFLE: u8 = 3;
     pub const MMA_F16: u8 = 4;
     pub const MMA_BF16: u8 = 5;
-    pub const LOAD_MATRICES: u8 = 6;
-    pub const LOAD_MATRICES_TRANSPOSED: u8 = 7;
+    pub const MMA_I8: u8 = 6;
+    pub const LOAD_MATRICES: u8 = 7;
+    pub const LOAD_MATRICES_TRANSPOSED: u8 = 8;
     // The rest are the emulator's own.
-    pub const BARRIER: u8 = 8;
-    pub const RETURNED: u8 = 9;
-    pub const FAILED: u8 = 10;
+    pub const BARRIER: u8 = 9;
+    pub const RETURNED: u8 = 10;
+    pub const FAILED: u8 = 11;
     pub const READY: u8 = 0;
 
     pub const fn new(reason: u8, line: u32) -> Self {
@@ -47,7 +48,7 @@ impl std::fmt::Display for Stop {
             Self::SYNC_BLOCK => "sync_block",
             Self::SYNC_WARP => "sync_warp",
             Self::SHUFFLE => "shuffle",
-            Self::MMA_F16 | Self::MMA_BF16 => "mma",
+            Self::MMA_F16 | Self::MMA_BF16 | Self::MMA_I8 => "mma",
             Self::LOAD_MATRICES => "load_matrices",
             Self::LOAD_MATRICES_TRANSPOSED => "load_matrices_transposed",
             Self::BARRIER => "barrier_await",

@@ -24,6 +24,7 @@ impl Registers {
             Stop::SHUFFLE => self.shuffle(),
             Stop::MMA_F16 => self.mma::<false>(),
             Stop::MMA_BF16 => self.mma::<true>(),
+            Stop::MMA_I8 => self.mma_bytes(),
             Stop::LOAD_MATRICES => self.load_matrices::<false>(block)?,
             Stop::LOAD_MATRICES_TRANSPOSED => self.load_matrices::<true>(block)?,
             _ => {}
@@ -59,6 +60,25 @@ impl Registers {
             }
         }
         Ok(())
+    }
+
+    /// As [`Self::mma`], for words of four signed bytes and sums of 32 bits.
+    #[target_feature(enable = "avx2")]
+    fn mma_bytes(&mut self) {
+        // SAFETY: both are 1280 bytes of plain data, and the struct is aligned for vectors.
+        let words = unsafe { &mut *(&raw mut self.0).cast::<[[__m256i; 4]; 10]>() };
+        // The even and the odd bytes of each word, in 16 bits.
+        let widen = |bytes| [_mm256_slli_epi16::<8>(bytes), bytes].map(|high| _mm256_srai_epi16::<8>(high));
+        for (far, t) in (0..8).map(|quad| (quad / 4, quad % 4)) {
+            let (a, b) = ([0, 1].map(|half| widen(words[4 + 2 * far + half][t])), widen(words[8 + far][t]));
+            for (half, column) in (0..16).map(|at| (at / 8, at % 8)) {
+                let sum = &mut words[2 * half + column % 2][column / 2];
+                for (a, b) in a[half].into_iter().zip(b) {
+                    let own = _mm256_permutevar8x32_epi32(b, _mm256_set1_epi32(column as i32));
+                    *sum = _mm256_add_epi32(*sum, _mm256_madd_epi16(a, own));
+                }
+            }
+        }
     }
 
     /// Words 0 to 3 are c, 4 to 7 are a, and 8 and 9 are b. Each element adds its products in ascending order of k.

@@ -11,11 +11,12 @@ use serde::{Serialize, Serializer};
 
 use crate::cuda_options;
 
-const NAMES: [&str; 18] = [
+const NAMES: [&str; 19] = [
     "graphs",
     "prefetch",
     "fusion",
     "batch_invariant",
+    "activations",
     "gemm",
     "tuning",
     "expert_layout",
@@ -50,6 +51,8 @@ pub struct Options {
     pub prefetch: bool,
     pub fusion: bool,
     pub batch_invariant: bool,
+    #[serde(rename = "activations", serialize_with = "serialize_activations")]
+    pub int8_activations: bool,
     #[serde(serialize_with = "serialize_gemm")]
     pub gemm: GemmMode,
     pub tuning: Tuning,
@@ -94,6 +97,7 @@ impl Options {
             prefetch: true,
             fusion: true,
             batch_invariant: false,
+            int8_activations: false,
             gemm: GemmMode::Invariant,
             tuning: Tuning::Budget,
             expert_layout: ExpertLayout::Auto,
@@ -138,6 +142,10 @@ impl Options {
             !options.batch_invariant || options.gemm != GemmMode::Tuned,
             "batch_invariant=1 excludes gemm=tuned, whose bits follow the token count; use gemm=invariant or gemm=tree"
         );
+        ensure!(
+            !options.batch_invariant || !options.int8_activations,
+            "batch_invariant=1 excludes activations=int8, which rounds only in large steps; use activations=native"
+        );
         let is_known = |key: &str| OTHER_VARIABLES.contains(&key) || by_variable.iter().any(|known| known.0 == key);
         let unknown = variables.iter().filter(|(key, _)| key.starts_with(PREFIX) && !is_known(key));
         let valid = NAMES.map(variable_of).join(", ");
@@ -157,6 +165,7 @@ impl Options {
             prefetch: self.prefetch,
             fusion: self.fusion,
             batch_invariant: self.batch_invariant,
+            int8_activations: self.int8_activations,
             gemm: self.gemm,
             expert_layout: self.expert_layout,
             stand_ins: false,
@@ -177,6 +186,10 @@ impl Options {
             "share_weights" => self.share_weights = switch(value)?,
             "trust_graph_ids" => self.trust_graph_ids = switch(value)?,
             "fail_capture" => self.fail_capture = switch(value)?,
+            "activations" => match value {
+                "native" | "int8" => self.int8_activations = value == "int8",
+                _ => bail!("valid values are native and int8"),
+            },
             "gemm" => match value {
                 "invariant" => self.gemm = GemmMode::Invariant,
                 "tree" => self.gemm = GemmMode::Tree,
@@ -276,6 +289,10 @@ fn serialize_edited<S: Serializer>(sources: &Sources, serializer: S) -> Result<S
 
 fn serialize_expert_layout<S: Serializer>(layout: &ExpertLayout, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.serialize_str(layout.name())
+}
+
+fn serialize_activations<S: Serializer>(int8: &bool, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(if *int8 { "int8" } else { "native" })
 }
 
 fn serialize_gemm<S: Serializer>(gemm: &GemmMode, serializer: S) -> Result<S::Ok, S::Error> {

@@ -36,6 +36,8 @@ pub struct Target {
     pub prefetch: bool,
     pub fusion: bool,
     pub batch_invariant: bool,
+    /// Whether large steps multiply 4-bit weights in 8 bits.
+    pub int8_activations: bool,
     pub gemm: GemmMode,
     pub expert_layout: ExpertLayout,
     /// Whether long products take a tile that serves any number of tokens. It has the bits of the quickest, and stands
@@ -55,6 +57,7 @@ impl Target {
         prefetch: true,
         fusion: true,
         batch_invariant: false,
+        int8_activations: false,
         gemm: GemmMode::Invariant,
         expert_layout: ExpertLayout::Auto,
         stand_ins: false,

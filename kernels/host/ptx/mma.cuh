@@ -14,6 +14,15 @@ DEVICE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, u32 line = __b
   c[0] = float_of(r[0]), c[1] = float_of(r[1]), c[2] = float_of(r[2]), c[3] = float_of(r[3]);
 }
 
+DEVICE void mma_bytes(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, u32 line = __builtin_LINE()) {
+  const host::Registers r;
+  r[0] = c[0], r[1] = c[1], r[2] = c[2], r[3] = c[3];
+  r[4] = a[0], r[5] = a[1], r[6] = a[2], r[7] = a[3];
+  r[8] = b0, r[9] = b1;
+  host::stop(host::kMmaI8, line);
+  c[0] = r[0], c[1] = r[1], c[2] = r[2], c[3] = r[3];
+}
+
 namespace host {
 
 DEVICE void load_rows(Stop form, u32 (&m)[4], const void* row, u32 line) {

@@ -2,6 +2,7 @@
 
 mod gemm;
 mod gemv;
+mod int8;
 mod layout;
 mod lookup;
 mod pack;
@@ -55,6 +56,8 @@ struct Loaded {
     gain: Option<Gain>,
     /// Of [`LinearNode::next_norm`].
     next_gain: Option<Gain>,
+    /// Present if large steps run in 8 bits.
+    row_scales: Option<Place>,
     sequence: Sequence,
     position: usize,
 }
@@ -102,7 +105,8 @@ impl Op for LinearOp {
         let gain = self.node.linear.norm.map(&mut load).transpose()?;
         let next_gain = self.node.next_norm.map(|(norm, _)| load(norm)).transpose()?;
         let (sequence, position) = store.enlist(main.weights);
-        self.loaded = Some(Loaded { main, side, gain, next_gain, sequence, position });
+        let row_scales = int8::row_scales(store, &self.node.linear, &main.weights)?;
+        self.loaded = Some(Loaded { main, side, gain, next_gain, row_scales, sequence, position });
         self.decode_kernels(store.target(), &main.weights)?.into_iter().for_each(|spec| store.expect(spec));
         Ok(())
     }
@@ -189,7 +193,11 @@ impl LinearOp {
         let gemv =
             Gemv::choose(target, &weights, loaded.side.map(|side| side.weights), tokens).filter(|gemv| !cramped(gemv));
         let one_launch = gemv.filter(|gemv| side.is_none() || gemv.takes_narrow(target));
-        let fused_gain = gain.filter(|_| one_launch.is_some_and(|gemv| gemv.can_normalize(&weights)));
+        let row_scales = loaded.row_scales.filter(|_| tokens >= int8::LEAST_TOKENS);
+        let fused_gain = gain.filter(|_| match row_scales {
+            Some(_) => side.is_none() && kept.is_none() && int8::can_normalize(&weights),
+            None => one_launch.is_some_and(|gemv| gemv.can_normalize(&weights)),
+        });
         let (x, x_stride) = match gain {
             Some(gain) if fused_gain.is_none() => {
                 let stride = weights.k.next_multiple_of(8);
@@ -220,6 +228,9 @@ impl LinearOp {
                 Some(gemv) => planner.launch(gemv.call(target, &side, None, None, [None; 2])),
                 None => self.choose_gemm(target, &side)?.plan(planner, &side),
             }
+        }
+        if let Some(row_scales) = row_scales {
+            return int8::plan(planner, &product, fused_gain, row_scales);
         }
         let Some(gemv) = gemv else {
             let gemm = self.choose_gemm(target, &product)?;

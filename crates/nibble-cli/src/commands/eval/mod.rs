@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use nibble_generate::Limits;
 use nibble_generate::model::Model;
-use nibble_generate::runtime::{Session, Stats};
+use nibble_generate::runtime::{Session, Setting, Stats};
 use nibble_generate::text::Tokenizer;
 use serde::Serialize;
 
@@ -32,6 +32,9 @@ pub struct Args {
     /// The model to compare with, such as the one that MODEL was converted from
     #[arg(long, value_name = "MODEL")]
     baseline: Option<PathBuf>,
+    /// A provider option for the baseline only; may be repeated
+    #[arg(long = "baseline-option", value_name = "KEY=VALUE", requires = "baseline")]
+    baseline_options: Vec<Setting>,
     /// Tokens in each window of the text and in each haystack [default: 2048, or the model's context if less]
     #[arg(long, value_name = "N", value_parser = count)]
     context: Option<usize>,
@@ -87,8 +90,9 @@ pub fn run(args: &Args) -> Result<()> {
         args.needle.then(|| haystack::build(&start, &encode, context, args.trials, args.seed)).transpose()?;
 
     let (runtime, plugin) = args.common.start()?;
-    let load = |model| Session::nibble(&runtime, &plugin, model, &args.common.options);
-    let sessions = models().map(load).collect::<Result<Vec<_>>>()?;
+    let options = [args.common.options.clone(), args.common.options_with(&args.baseline_options)];
+    let load = |(model, options): (_, &Vec<_>)| Session::nibble(&runtime, &plugin, model, options);
+    let sessions = models().zip(&options).map(load).collect::<Result<Vec<_>>>()?;
     let text = windows.map(|windows| perplexity::measure(&sessions, &windows, args.prefill_chunk, from)).transpose()?;
     let needle = haystacks.map(|all| needle::search(&sessions, &tokenizer, &all, args.prefill_chunk)).transpose()?;
     let (stats, baseline_stats) = (sessions[0].stats()?, sessions.get(1).map(Session::stats).transpose()?);
