@@ -5,17 +5,20 @@
 #include "attention/decode.cuh"
 #include "attention/variant.cuh"
 
-template <int kDepth>
-struct WithStages : Variant {
-  static constexpr int kStages = kDepth;
-};
-
 // The ring takes what room there is, up to two tiles of keys with their values, or three if they are codes.
 constexpr int kMostStages = Variant::kCode == Code::None ? 4 : 6;
-constexpr int kSpare = larger(SHARED_BYTES - int(sizeof(DecodeShared<WithStages<2>>)), 0);
-using Attention = Decode<WithStages<smaller<int>(2 + kSpare / (sizeof(Tile<Variant>) + 16), kMostStages)>>;
-using Params = Attention::Params;
-using Shared = Attention::Shared;
+constexpr int kRoom = SHARED_BYTES - int(sizeof(DecodeShared<Variant>));
+
+struct V : Variant {
+  static constexpr int kStages = larger(smaller(kRoom / int(sizeof(Tile<Variant>) + 16), kMostStages), 2);
+};
+
+using Params = DecodeParams<V>;
+
+struct Shared {
+  Stages<V> stages;
+  DecodeShared<V> decode;
+};
 
 NIBBLE_SHARED_BYTES(sizeof(Shared));
 
@@ -24,7 +27,22 @@ NIBBLE_KERNEL(kDecodeThreads, BLOCKS) {
   preload(p);
   const u32 started = nanoseconds();
   const int warp = shuffle(int(threadIdx.x) / kWarp, 0), lane = threadIdx.x % kWarp;
-  Attention::run(p, *reinterpret_cast<Shared*>(shared_memory()), warp, lane, [&] {
+  const bool faulted = p.problem.fault->raised;
+  Cursor<V> at(p.problem, p.schedule);
+  const Padding<V> padding(p.problem);
+  if (faulted || at.done()) {
+    await_previous();
+    if (!faulted) padding.clear(p.problem, p.y);
     if (p.schedule.holds_place) hold_place(started);
-  });
+    return;
+  }
+  Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
+  shared.decode.clear();
+  shared.stages.open();
+  sync_block();
+  if constexpr (!V::kFused) await_previous();
+  Stream<V> stream(p.problem, p.schedule, shared.stages, at, warp);
+  BetweenLaunches link;
+  Decode<V>::attend(p, shared.decode, at, stream, link, warp, lane);
+  padding.clear(p.problem, p.y);
 }

@@ -4,8 +4,8 @@
 // it loads the queries and runs a softmax (decode_state.cuh). The last block to finish a chunk of a query tile merges
 // them all (decode_merge.cuh).
 //
-// With kFused there is one token, and the block does prepare.cu's work for it and applies any gates. Otherwise `in.q`
-// holds prepared queries and the cache is complete.
+// With kFused a sequence has at most kTokens tokens, and the block does prepare.cu's work for them. Where that is one,
+// it also applies any gates. Otherwise `in.q` holds prepared queries and the cache is complete.
 //
 // Early reads: the spans, the tasks and the fault; with kFused, also the positions, the scales, the block table and the
 // cache rows of earlier steps.
@@ -40,49 +40,34 @@ class Decode {
   using Params = DecodeParams<V>;
   using Shared = DecodeShared<V>;
 
-  // All kDecodeThreads threads of a block call this. It waits for the previous launch, and then calls `idle` if there
-  // is no work.
-  template <class Idle>
-  DEVICE static void run(const Params& p, Shared& shared, int warp, int lane, Idle idle) {
-    const bool faulted = p.problem.fault->raised;
-    Cursor<V> at(p.problem, p.schedule);
-    const Padding<V> padding(p.problem);
-    if (faulted || at.done()) {
-      await_previous();
-      if (!faulted) padding.clear(p.problem, p.y);
-      return idle();
-    }
-
-    // Absent columns and padding channels stay zero.
-    for (u32 i = threadIdx.x; i < (V::kColumns + 3) * sizeof(shared.zeros) / 16; i += kDecodeThreads)
-      reinterpret_cast<Vector*>(shared.queries)[i] = Vector{};
-    shared.stages.open();
-    sync_block();
-    if constexpr (!V::kFused) await_previous();
-    Stream<V> stream(p.problem, p.schedule, shared.stages, at, warp);
-
+  // All kDecodeThreads threads of a block call this, once `shared` is clear. `link` is as in common/link.cuh.
+  template <class Tiles, class Link>
+  DEVICE static void attend(const Params& p, Shared& shared, Cursor<V>& at, Tiles& stream, Link& link, int warp,
+                            int lane) {
     for (; !at.done(); at.next_chunk(p.problem, p.schedule)) {
+      State state(p.problem, p.scoring, at, lane);
       if constexpr (State::kCoded) load_scales(p, at, shared);
-      if constexpr (V::kFused) {
-        prepare_token(p, at, shared, warp, lane);
+      if constexpr (V::kFused && V::kTokens == 1) {
+        prepare_token(p, at, shared, link, warp, lane);
+      } else if constexpr (V::kFused) {
+        prepare_tokens(p, at, shared, link, warp, lane);
       } else {
         load_queries(p, at, shared);
       }
       if constexpr (V::kFolded) fold_queries(p, at, shared, warp, lane);
-      State state(p.problem, p.scoring, at, lane);
       for (int tile = at.tiles.begin; tile < at.tiles.end; ++tile) {
         const int key_rows = cached_rows(p.problem, at, tile, State::key_run(lane));
         const int value_rows = cached_rows(p.problem, at, tile, State::value_run(lane));
-        state.score(p.scoring, shared, stream.take(), tile * V::kKeys, key_rows, warp, lane);
-        stream.request();
-        state.weigh(shared, stream.take(), value_rows, warp, lane);
-        if (tile + 1 == at.tiles.end) write(p, at, state, shared, warp, lane);
+        state.score(p.scoring, shared, stream.take(at, tile, State::key_run(lane)), tile * V::kKeys, key_rows, warp,
+                    lane);
+        stream.release();
+        state.weigh(shared, stream.take(at, tile, State::value_run(lane)), value_rows, warp, lane);
+        if (tile + 1 == at.tiles.end) write<Link>(p, at, state, shared, warp, lane);
         sync_block();
-        stream.request();
+        stream.release();
       }
-      if (at.chunks > 1) merge(p, at, shared);
+      if (at.chunks > 1) merge<Link>(p, at, shared);
     }
-    padding.clear(p.problem, p.y);
   }
 
  private:
@@ -114,26 +99,29 @@ class Decode {
 
   // Puts the token's queries, key and value into shared memory, normalised and rotated. The warps take them in turn.
   // The block that holds the last chunk also appends the key and the value to the cache.
-  DEVICE static void prepare_token(const Params& p, const Cursor<V>& at, Shared& shared, int warp, int lane) {
+  template <class Link>
+  DEVICE static void prepare_token(const Params& p, const Cursor<V>& at, Shared& shared, Link& link, int warp,
+                                   int lane) {
     const Problem<V>& problem = p.problem;
     const int columns = columns_of(problem, at);
     // With one token a sequence, a rectangular step has that of sequence b in row b.
     const int row = kIsPaged<V> ? problem.token_row(at.sequence, at.span, 0) : at.sequence;
     const Head transform(p.constants, row, at.span.start, lane);
     const i64 appended = problem.row_index(at.sequence, at.kv_head, at.span.start);
-    await_previous();
     Lanes vectors[kGroups + 1] = {};
     [[maybe_unused]] Lanes gates[kGroups] = {};
+    link.receive(p.in.q, [&](auto& read) {
 #pragma unroll
-    for (int i = 0; i <= kGroups; ++i) {
-      const int index = warp + i * kWarps;
-      const T* from = index < columns
-                          ? p.in.q + row * p.in.q_stride + Column<V>(problem, at, index).head * Head::kQuerySpacing
-                      : index == columns ? p.in.k + row * p.in.k_stride + at.kv_head * kHead
-                                         : p.in.v + row * p.in.v_stride + at.kv_head * kHead;
-      if (index < columns + 2) vectors[i] = Lanes::load(from, lane);
-      if (Head::kGated && i < kGroups && index < columns) gates[i] = Lanes::load(from + kHead, lane);
-    }
+      for (int i = 0; i <= kGroups; ++i) {
+        const int index = warp + i * kWarps;
+        const T* from = index < columns
+                            ? p.in.q + row * p.in.q_stride + Column<V>(problem, at, index).head * Head::kQuerySpacing
+                        : index == columns ? p.in.k + row * p.in.k_stride + at.kv_head * kHead
+                                           : p.in.v + row * p.in.v_stride + at.kv_head * kHead;
+        if (index < columns + 2) vectors[i] = Lanes::load(from, lane, read);
+        if (Head::kGated && i < kGroups && index < columns) gates[i] = Lanes::load(from + kHead, lane, read);
+      }
+    });
     if constexpr (Head::kGated) {
 #pragma unroll
       for (int i = 0; i < kGroups; ++i) {
@@ -146,18 +134,61 @@ class Decode {
       const int index = warp + i * kWarps;
       if (index >= columns + 2) break;
       if (index <= columns) transform.apply(vectors[i], index == columns, lane);
-      if (!State::kCoded || index < columns) {
-        auto* own = index < columns ? &shared.queries[index] : &shared.newest[index - columns];
-        vectors[i].store(reinterpret_cast<T*>(own), lane);
+      if (index < columns) {
+        vectors[i].store(reinterpret_cast<T*>(&shared.queries[index]), lane);
+      } else {
+        keep(p, at, vectors[i], index > columns, shared.newest[0], appended, lane);
       }
-      if (index < columns) continue;
-      const bool is_value = index > columns;
-      const auto store = [&](void* to) {
-        store_row<V>(static_cast<u8*>(to), vectors[i], p.scales, is_value, at.kv_head, lane);
-      };
-      if (State::kCoded) store(&shared.newest[is_value]);
-      if (at.first_column == 0 && at.chunk + 1 == at.chunks) store(cache_row(problem, is_value, appended));
     }
+  }
+
+  // The same for several tokens. A warp takes the key and the value of one, and its turns of the queries.
+  template <class Link>
+  DEVICE static void prepare_tokens(const Params& p, const Cursor<V>& at, Shared& shared, Link& link, int warp,
+                                    int lane) {
+    static_assert(V::kTokens <= kWarps && !Head::kGated);
+    const Problem<V>& problem = p.problem;
+    const int columns = columns_of(problem, at), stored = at.span.length - at.span.start;
+    const auto row_of = [&](int token) { return problem.token_row(at.sequence, at.span, token); };
+    const auto head_of = [&](int token) { return Head(p.constants, row_of(token), at.span.start + token, lane); };
+    // A warp without a token or a query of its own loads the last one.
+    const int token = smaller(warp, stored - 1);
+    const auto column_at = [&](int i) { return Column<V>(problem, at, smaller(warp + i * kWarps, columns - 1)); };
+    const Column<V> own[2] = {column_at(0), column_at(kGroups - 1)};
+    const Head for_key = head_of(token), for_queries[2] = {head_of(own[0].token), head_of(own[1].token)};
+    const i64 appended = problem.row_index(at.sequence, at.kv_head, at.span.start + token);
+    Lanes key, value, queries[kGroups];
+    link.receive(p.in.q, [&](auto& read) {
+      key = Lanes::load(p.in.k + row_of(token) * p.in.k_stride + at.kv_head * kHead, lane, read);
+      value = Lanes::load(p.in.v + row_of(token) * p.in.v_stride + at.kv_head * kHead, lane, read);
+#pragma unroll
+      for (int i = 0; i < kGroups; ++i)
+        queries[i] = Lanes::load(p.in.q + row_of(own[i].token) * p.in.q_stride + own[i].head * kHead, lane, read);
+    });
+    for_key.apply(key, true, lane);
+#pragma unroll
+    for (int i = 0; i < kGroups; ++i) for_queries[i].apply(queries[i], false, lane);
+#pragma unroll
+    for (int i = 0; i < kGroups; ++i)
+      if (warp + i * kWarps < columns) queries[i].store(reinterpret_cast<T*>(&shared.queries[warp + i * kWarps]), lane);
+    if (warp < stored) {
+      keep(p, at, key, false, shared.newest[warp], appended, lane);
+      keep(p, at, value, true, shared.newest[warp], appended, lane);
+    } else if (warp < V::kTokens) {
+      // An earlier sequence's rows may be there.
+      for (u32 i = lane; i < sizeof(shared.newest[0]) / 16; i += kWarp)
+        reinterpret_cast<Vector*>(shared.newest[warp])[i] = Vector{};
+    }
+  }
+
+  // Puts a token's key or value among the `newest`, and perhaps into the cache's row `appended`.
+  DEVICE static void keep(const Params& p, const Cursor<V>& at, const Lanes& vector, bool is_value,
+                          typename Shared::Row (&newest)[2], i64 appended, int lane) {
+    const auto store = [&](void* to) {
+      store_row<V>(static_cast<u8*>(to), vector, p.scales, is_value, at.kv_head, lane);
+    };
+    store(&newest[is_value]);
+    if (at.first_column == 0 && at.chunk + 1 == at.chunks) store(cache_row(p.problem, is_value, appended));
   }
 
   // Two outputs behind their gates, if there are any. `at` counts from the query tile's first output.
@@ -170,37 +201,51 @@ class Decode {
   }
 
   // Writes the output if this is the query tile's only chunk, and a partial result otherwise.
+  template <class Link>
   DEVICE static void write(const Params& p, const Cursor<V>& at, const State& state, const Shared& shared, int warp,
                            int lane) {
-#pragma unroll
-    for (int i = 0; i < 2 * kGroups; ++i) {
-      const int group = i / 2, c = i % 2, index = State::column_at(i, lane);
-      if (index >= columns_of(p.problem, at)) continue;
-      const Column<V> column(p.problem, at, index);
-      Partial<V>* partial = p.merging.partial(p.schedule, at, at.chunk, index);
-      const float maximum = state.maximum[group][c], total = state.totals[group][c];
-      const float normalizer = p.scoring.normalizer(maximum, total, column.head);
-      if (at.chunks > 1 && threadIdx.x < 4) partial->maximum = maximum, partial->total = total;
+    // Calls visit(channel, sum) for the lane's sums of its i-th column.
+    const auto each_sum = [&](int i, auto visit) {
 #pragma unroll
       for (int j = 0; j < 2 * State::kWarpSteps; ++j) {
         const int channel = State::channel_at(j / 2, j % 2, warp, lane);
-        float sum = state.sums[j / 2][group][c + j % 2 * 2];
-        if (channel >= kHead) continue;
+        float sum = state.sums[j / 2][i / 2][i % 2 + j % 2 * 2];
+        if (kHead % (16 * kWarps) && channel >= kHead) continue;
         if constexpr (V::kFolded) sum *= reinterpret_cast<const float*>(shared.scales[1])[channel];
-        if (at.chunks > 1) {
-          partial->values[channel / 4].at[channel % 4] = sum;
-        } else {
-          p.y[column.offset(p.problem, at) + channel] =
-              T{u16(gated(shared, index * kHead + channel, from_float<T>(sum * normalizer).bits))};
-        }
+        visit(channel, sum);
       }
+    };
+    const int columns = columns_of(p.problem, at);
+    if (at.chunks > 1) {
+#pragma unroll
+      for (int i = 0; i < 2 * kGroups; ++i) {
+        if (State::column_at(i, lane) >= columns) continue;
+        Partial<V>* partial = p.merging.partial(p.schedule, at, at.chunk, State::column_at(i, lane));
+        if (threadIdx.x < 4)
+          partial->maximum = state.maximum[i / 2][i % 2], partial->total = state.totals[i / 2][i % 2];
+        each_sum(i, [&](int channel, float sum) { reinterpret_cast<float*>(partial->values)[channel] = sum; });
+      }
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * kGroups; ++i) {
+      const int index = State::column_at(i, lane);
+      if (index >= columns) continue;
+      const Column<V> column(p.problem, at, index);
+      T* y = p.y + column.offset(p.problem, at);
+      const float normalizer =
+          p.scoring.normalizer(state.maximum[i / 2][i % 2], state.totals[i / 2][i % 2], column.head);
+      each_sum(i, [&](int channel, float sum) {
+        Link::send(y + channel, T{u16(gated(shared, index * kHead + channel, from_float<T>(sum * normalizer).bits))});
+      });
     }
   }
 
+  template <class Link>
   DEVICE static void merge(const Params& p, const Cursor<V>& at, Shared& shared) {
     p.merging.arrive(p.problem, p.schedule, p.scoring, at, shared.is_last, [&](i64 offset, float low, float high) {
       const int in_tile = offset - Column<V>(p.problem, at, 0).offset(p.problem, at);
-      *reinterpret_cast<u32*>(p.y + offset) = gated(shared, in_tile, pack_pair<T>(low, high));
+      Link::send(reinterpret_cast<u32*>(p.y + offset), gated(shared, in_tile, pack_pair<T>(low, high)));
     });
     // The next query tile's gates take the place of these.
     if (Head::kGated) sync_block();

@@ -32,13 +32,10 @@ struct Merging {
   DEVICE void arrive(const Problem<V>& problem, const Schedule<V>& schedule, const Scoring<V>& scoring,
                      const Cursor<V>& at, u32& is_last, Store store) const {
     sync_block();
-    if (threadIdx.x == 0) {
-      is_last = take_ticket(arrivals + at.merge()) == u32(at.chunks - 1);
-      if (is_last) arrivals[at.merge()] = 0;
-    }
+    if (threadIdx.x == 0) is_last = take_ticket(arrivals + at.merge(), at.chunks - 1) == u32(at.chunks - 1);
     sync_block();
     if (!is_last) return;
-    for (int i = threadIdx.x; i < columns_of(problem, at) * (V::kHead / 2); i += blockDim.x) {
+    for (int i = threadIdx.x; i < columns_of(problem, at) * (V::kHead / 2); i += block_threads()) {
       const int index = i / (V::kHead / 2), pair = i % (V::kHead / 2);
       const Partial<V>* chunks = partial(schedule, at, 0, index);
       float maximum = kNoMaximum, total = 0;

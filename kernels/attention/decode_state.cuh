@@ -42,16 +42,23 @@ struct DecodeShared : Gates<V>, HeadScales<V> {
     Vector chunks[2 * Tile<V>::kHeadSteps + 1];
   };
 
-  Stages<V> stages;
-  Row queries[V::kColumns], newest[2], zeros;  // `newest`: with kFused, this step's key and value
+  Row queries[V::kColumns], newest[V::kTokens][2], zeros;  // `newest`: with kFused, this step's keys and values
   T weights[V::kColumns][V::kKeys + 8];
   Float2 best[V::kColumns / 2][Tile<V>::kKeySteps];  // by pair of columns and by warp
   u32 is_last, padding[3];
 
+  // Absent columns and padding channels stay zero. The block must meet before it uses them.
+  DEVICE void clear() {
+    for (u32 i = threadIdx.x; i < (sizeof(queries) + sizeof(newest) + sizeof(zeros)) / 16; i += kDecodeThreads)
+      reinterpret_cast<Vector*>(queries)[i] = Vector{};
+  }
+
   // Where a matrix finds the row at place 8 i + `run` of a tile that holds `rows` rows of the cache.
-  DEVICE const Vector* row_at(const Tile<V>& tile, bool values, int rows, int i, int run) const {
+  template <class Rows>
+  DEVICE const Vector* row_at(const Rows& tile, bool values, int rows, int i, int run) const {
     const int key = run * Tile<V>::kRunRows + i;
-    return key < rows ? tile.row(i, run) : (V::kFused && key == rows ? newest[values] : zeros).chunks;
+    if (key < rows) return tile.row(i, run);
+    return (V::kFused && key - rows < V::kTokens ? newest[V::kTokens > 1 ? key - rows : 0][values] : zeros).chunks;
   }
 };
 
@@ -142,7 +149,8 @@ struct DecodeState {
     const Vector* rows[1 + kExpanded];
     u32 codes[4];
 
-    DEVICE KeyRows(const Shared& shared, const Tile<V>& keys, int cached, int warp, int lane) {
+    template <class Rows>
+    DEVICE KeyRows(const Shared& shared, const Rows& keys, int cached, int warp, int lane) {
 #pragma unroll
       for (int i = 0; i <= kExpanded; ++i)
         rows[i] = shared.row_at(keys, false, cached, 2 * warp + (kExpanded ? i : lane / 8 % 2), key_run(lane));
@@ -171,19 +179,25 @@ struct DecodeState {
   };
 
   // Scores a tile's keys, rescales the sums, and leaves the weights in shared memory. The block meets once inside.
-  DEVICE void score(const Scoring<V>& scoring, Shared& shared, const Tile<V>& keys, int first_key, int rows, int warp,
+  template <class Rows>
+  DEVICE void score(const Scoring<V>& scoring, Shared& shared, const Rows& keys, int first_key, int rows, int warp,
                     int lane) {
     float scores[kGroups][4] = {};
     const int place = warp * 16 + lane / 4;
     if (warp < kKeySteps) {
       KeyRows own(shared, keys, rows, warp, lane);
+      // Shared memory's speed is the limit here, so each load takes two steps of the queries.
+      u32 b[kGroups][4];
 #pragma unroll
       for (int step = 0; step < kHeadSteps; ++step) {
-        u32 a[4], b[4];
+        u32 a[4];
         own.load(a, shared, step, lane);
-        load_matrices(b, &shared.queries[(lane / 16 * 8 + lane % 8) % V::kColumns].chunks[2 * step + lane / 8 % 2]);
+        const int chunk = 2 * step + (step + 1 < kHeadSteps ? lane / 8 : lane / 8 % 2);
 #pragma unroll
-        for (int group = 0; group < kGroups; ++group) mma<Operand>(scores[group], a, b[2 * group], b[2 * group + 1]);
+        for (int group = 0; group < kGroups; ++group) {
+          if (step % 2 == 0) load_matrices(b[group], &shared.queries[group * 8 + lane % 8].chunks[chunk]);
+          mma<Operand>(scores[group], a, b[group][step % 2 * 2], b[group][step % 2 * 2 + 1]);
+        }
       }
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
@@ -224,7 +238,8 @@ struct DecodeState {
   }
 
   // Adds a tile's values times their weights to the sums, and the weights to the totals.
-  DEVICE void weigh(const Shared& shared, const Tile<V>& values, int rows, int warp, int lane) {
+  template <class Rows>
+  DEVICE void weigh(const Shared& shared, const Rows& values, int rows, int warp, int lane) {
     if (warp >= kHeadSteps) return;
     const u32 ones[4] = {kOnes<Operand>, kOnes<Operand>, kOnes<Operand>, kOnes<Operand>};
     u32 b[kGroups][4];

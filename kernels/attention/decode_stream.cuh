@@ -14,12 +14,18 @@ constexpr int kDecodeWarps = kTileRuns, kDecodeThreads = kDecodeWarps * kWarp;
 template <class V>
 constexpr bool kBulkCopies = NIBBLE_ARCH >= 90 && V::kLayout != Layout::TokenMajor;
 
-// The cache rows from a tile's first on that hold something. With kFused, this step's is not among them yet. For a run
-// that must not be read it is -1.
+// The cache rows from a tile's first on that hold something. With kFused, this step's are not among them yet. For a run
+// that must not be read it is as if they had ended long before.
 template <class V>
 DEVICE int cached_rows(const Problem<V>& problem, const Cursor<V>& at, int tile, int run) {
-  if (kIsPaged<V> && tile * V::kKeys + run * Tile<V>::kRunRows < problem.first_held(at.span)) return -1;
-  return at.span.length - V::kFused - tile * V::kKeys;
+  if (kIsPaged<V> && tile * V::kKeys + run * Tile<V>::kRunRows < problem.first_held(at.span)) return -V::kKeys;
+  return (V::kFused ? at.span.start : at.span.length) - tile * V::kKeys;
+}
+
+// Those of them that lie in this run.
+template <class V>
+DEVICE int rows_in_run(const Problem<V>& problem, const Cursor<V>& at, int tile, int run) {
+  return larger(smaller(cached_rows(problem, at, tile, run) - run * Tile<V>::kRunRows, Tile<V>::kRunRows), 0);
 }
 
 template <class V>
@@ -46,11 +52,11 @@ class Stream {
       : problem_(problem), schedule_(schedule), stages_(stages), ahead_(start), warp_(warp) {
     look_up_block();
 #pragma unroll 1
-    for (int stage = 0; stage < V::kStages; ++stage) request();
+    for (int stage = 0; stage < V::kStages; ++stage) release();
   }
 
   // Refills the stage that was taken longest ago, with which the whole block must be done.
-  DEVICE void request() {
+  DEVICE void release() {
     if (!ahead_.done()) {
       start_copy(stages_.tiles[filled_]);
       if (values_) {
@@ -64,7 +70,7 @@ class Stream {
   }
 
   // Waits for the next tile and makes the block meet. Rows that the cache does not hold are junk.
-  DEVICE const Tile<V>& take() {
+  DEVICE const Tile<V>& take(const Cursor<V>&, int, int) {
 #if NIBBLE_ARCH >= 90
     if constexpr (kBulkCopies<V>) barrier_await(stages_.barriers + taken_, parity_);
 #endif
@@ -96,9 +102,7 @@ class Stream {
 
   // The warp's run of the next tile: its first row in the sequence, the rows to copy, and their address.
   DEVICE int run_begin() const { return ahead_.tiles.begin * V::kKeys + warp_ * kRunRows; }
-  DEVICE int run_rows() const {
-    return larger(smaller(cached_rows(problem_, ahead_, ahead_.tiles.begin, warp_) - warp_ * kRunRows, kRunRows), 0);
-  }
+  DEVICE int run_rows() const { return rows_in_run(problem_, ahead_, ahead_.tiles.begin, warp_); }
   DEVICE const u8* run() const {
     if constexpr (kIsPaged<V>) {
       return cache_row(problem_, values_, problem_.index_in(block_, ahead_.kv_head, run_begin()));

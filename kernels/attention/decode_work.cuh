@@ -47,6 +47,7 @@ struct Cursor {
   int chunks, chunk;
   Range tiles;  // what is left of the chunk
 
+  Cursor() = default;
   DEVICE Cursor(const Problem<V>& problem, const Schedule<V>& schedule) : task(blockIdx.x) {
     settle(problem, schedule);
   }
@@ -104,6 +105,7 @@ struct Cursor<V, true> {
   int chunks, chunk;
   Range tiles;
 
+  Cursor() = default;
   DEVICE Cursor(const Problem<V>&, const Schedule<V>& schedule) { open_task(schedule, blockIdx.x); }
 
   DEVICE bool done() const { return chunks == 0; }
@@ -145,7 +147,7 @@ struct Column {
 
   DEVICE Column(const Problem<V>& problem, const Cursor<V>& at, int index) {
     const int column = at.first_column + index;
-    token = V::kFused ? 0 : column / problem.group;
+    token = V::kFused && V::kTokens == 1 ? 0 : column / problem.group;
     head = at.kv_head * problem.group + column - token * problem.group;
   }
   // Of its token in the inputs and the output.
@@ -167,18 +169,26 @@ class Padding {
     if constexpr (kIsPaged<V>) first_token_ = problem.spans[problem.batch].first_token;
   }
 
+  // Every row, of any step.
+  DEVICE static Padding everything() { return Padding(); }
+
   // All blocks call this, after their wait.
-  DEVICE void clear([[maybe_unused]] const Problem<V>& problem, [[maybe_unused]] typename V::T* y) const {
-    if constexpr (kIsPaged<V>) {
-      const int width = problem.heads() * (V::kHead / 8);
-      for (int row = first_token_ + blockIdx.x; row < problem.tokens; row += gridDim.x)
-        for (int i = threadIdx.x; i < width; i += blockDim.x)
-          reinterpret_cast<Vector*>(y)[i64(row) * width + i] = Vector{};
-    }
+  DEVICE void clear(const Problem<V>& problem, typename V::T* y) const {
+    clear(problem, y, [](Vector* at) { *at = Vector{}; });
+  }
+  template <class Zero>
+  DEVICE void clear(const Problem<V>& problem, typename V::T* y, Zero zero) const {
+    if (first_token_ < 0) return;
+    const int width = problem.heads() * (V::kHead / 8);
+    for (int row = first_token_ + blockIdx.x; row < problem.all_tokens(); row += gridDim.x)
+      for (int i = threadIdx.x; i < width; i += block_threads())
+        zero(reinterpret_cast<Vector*>(y) + i64(row) * width + i);
   }
 
  private:
-  int first_token_;
+  DEVICE Padding() : first_token_(0) {}
+
+  int first_token_ = -1;
 };
 
 }  // namespace attention

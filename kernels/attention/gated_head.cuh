@@ -23,8 +23,9 @@ class GatedHead {
   struct Lanes {
     Vector chunk;
 
-    DEVICE static Lanes load(const T* from, int lane) {
-      return {lane < kHead / kChunk ? reinterpret_cast<const Vector*>(from)[lane] : Vector{}};
+    template <class Read = PlainRead>
+    DEVICE static Lanes load(const T* from, int lane, Read&& read = {}) {
+      return {lane < kHead / kChunk ? read(reinterpret_cast<const Vector*>(from) + lane) : Vector{}};
     }
 
     DEVICE void store(T* to, int lane) const {

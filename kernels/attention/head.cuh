@@ -24,12 +24,14 @@ class PlainHead {
       return !kInterleaved && quad < kRotatedQuads ? quad + which * kRotatedQuads : 2 * quad + which;
     }
 
-    DEVICE static Lanes load(const T* from, int lane) {
+    template <class Read = PlainRead>
+    DEVICE static Lanes load(const T* from, int lane, Read&& read = {}) {
       Lanes vector;
 #pragma unroll
       for (int i = 0; i < 2 * kLaneQuads; ++i) {
         const int quad = lane + i / 2 * kWarp;
-        vector.words[i / 2][i % 2] = quad < kQuads ? reinterpret_cast<const u32*>(from)[word_index(quad, i % 2)] : 0;
+        vector.words[i / 2][i % 2] =
+            quad < kQuads ? read(reinterpret_cast<const u32*>(from) + word_index(quad, i % 2)) : 0;
       }
       return vector;
     }

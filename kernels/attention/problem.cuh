@@ -7,6 +7,7 @@
 #include "attention/codes.cuh"
 #include "attention/span.cuh"
 #include "common/fault.cuh"
+#include "common/link.cuh"
 
 namespace attention {
 

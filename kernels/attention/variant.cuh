@@ -9,6 +9,7 @@
 // LAG                          the newest keys that a query does not see, its own included; 0 unless given
 // REPORTS                      whether a prefill kernel also writes each softmax's maximum and total
 // COLUMNS, FUSED, FOLDED       of the decode kernels (decode.cuh)
+// SEQUENCE_TOKENS              the most tokens of a sequence with FUSED; 1 unless given
 #pragma once
 
 #include "attention/head.cuh"
@@ -24,6 +25,9 @@
 #endif
 #ifndef FOLDED
 #define FOLDED false
+#endif
+#ifndef SEQUENCE_TOKENS
+#define SEQUENCE_TOKENS 1
 #endif
 #ifndef LAG
 #define LAG 0
@@ -55,7 +59,7 @@ struct Variant {
   static constexpr bool kSoftcap = SOFTCAP, kBiased = BIASED;
 #endif
 #ifdef FUSED
-  static constexpr int kColumns = COLUMNS;
+  static constexpr int kColumns = COLUMNS, kTokens = SEQUENCE_TOKENS;
   static constexpr bool kFused = FUSED, kFolded = FOLDED;
 #endif
 };

@@ -19,6 +19,8 @@ enum Stop : u32 {
   kMmaI8,
   kLoadMatrices,
   kLoadMatricesTransposed,
+  kSyncWorkers,
+  kPoll,
 };
 
 struct Thread;
@@ -37,6 +39,8 @@ struct Runtime {
 struct Block {
   Dim3 index, size, grid;
   u32 awaited_previous;
+  u32 workers;    // the threads that meet at `kSyncWorkers`
+  u32 timed_out;  // no block can go on unless a poll gives up
   u8* shared;
   const Runtime* runtime;
 };

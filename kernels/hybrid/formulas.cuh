@@ -9,7 +9,8 @@ struct Rows {
   const V* first;
   i64 stride;  // between tokens
 
-  DEVICE V at(i64 token, int index) const { return first[token * stride + index]; }
+  DEVICE const V* address(i64 token, int index) const { return first + token * stride + index; }
+  DEVICE V at(i64 token, int index) const { return *address(token, index); }
 };
 
 DEVICE float silu(float x) { return x * sigmoid(x); }

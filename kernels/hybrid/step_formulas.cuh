@@ -8,6 +8,8 @@
 
 using T = ELEMENT;
 
+namespace delta {
+
 constexpr int kSize = 128, kGroups = kSize / kWarp;
 
 // A head in one warp: a lane holds every 32nd channel.
@@ -71,3 +73,5 @@ DEVICE Lanes gated_norm(const float* head, const float* gain, const float* gate,
   }
   return x;
 }
+
+}  // namespace delta

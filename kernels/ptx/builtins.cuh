@@ -23,6 +23,13 @@
   }                                           \
   static_assert(true)
 
+// The kernel's blocks wait for one another, so it is launched only when all of them can run at once.
+#define NIBBLE_COOPERATIVE               \
+  extern "C" {                           \
+  __device__ u32 nibble_cooperative = 1; \
+  }                                      \
+  static_assert(true)
+
 #define NIBBLE_KERNEL(threads, blocks)                    \
   NIBBLE_CHECK_ARGUMENTS                                  \
   extern "C" __global__ NIBBLE_CLUSTER __launch_bounds__( \
@@ -36,7 +43,15 @@ DEVICE u8* shared_memory() {
 
 DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
 
+// In a kernel that defines WORKERS, only that many threads from the first on count as the block, and others help them.
+#ifdef WORKERS
+DEVICE u32 block_threads() { return WORKERS; }
+DEVICE void sync_block() { asm volatile("bar.sync 1, %0;" ::"n"(WORKERS) : "memory"); }
+DEVICE void sync_all() { __syncthreads(); }
+#else
+DEVICE u32 block_threads() { return blockDim.x; }
 DEVICE void sync_block() { __syncthreads(); }
+#endif
 DEVICE void sync_warp() { __syncwarp(); }
 
 // V is a 32-bit or 64-bit number.
@@ -60,10 +75,11 @@ DEVICE u32 atomic_add(u32* counter, u32 amount) { return atomicAdd(counter, amou
 DEVICE u32 atomic_cycle(u32* counter, u32 last) { return atomicInc(counter, last); }
 DEVICE u32 atomic_exchange(u32* word, u32 value) { return atomicExch(word, value); }
 
-// Adds one, releasing what the block wrote before its last barrier and acquiring what earlier arrivals released.
-DEVICE u32 take_ticket(u32* counter) {
+// As `atomic_cycle`, releasing what the block wrote before its last barrier and acquiring what earlier arrivals
+// released.
+DEVICE u32 take_ticket(u32* counter, u32 last) {
   u32 earlier;
-  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;" : "=r"(earlier) : "l"(counter) : "memory");
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(earlier) : "l"(counter), "r"(last) : "memory");
   return earlier;
 }
 

@@ -1,5 +1,5 @@
 // Loads that skip L1. A kernel needs them for what it reads before its wait if a recent launch wrote it, since only
-// the wait clears L1 of what an earlier user of that memory left there.
+// the wait clears L1 of what an earlier user of that memory left there; and for what other blocks write meanwhile.
 #pragma once
 
 #include "common/kernel.cuh"
@@ -22,3 +22,29 @@ DEVICE V load_coherent(const V* from) {
   }
   return value;
 }
+
+// Zeros unless `valid`.
+DEVICE Vector load_coherent_if(bool valid, const Vector* from) {
+  Vector value = {};
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];}"
+               : "+r"(value.word[0]), "+r"(value.word[1]), "+r"(value.word[2]), "+r"(value.word[3])
+               : "l"(from), "r"(int(valid))
+               : "memory");
+  return value;
+}
+
+DEVICE void store_coherent(u16* to, u16 value) {
+  asm volatile("st.relaxed.gpu.global.b16 [%0], %1;" ::"l"(to), "h"(value) : "memory");
+}
+DEVICE void store_coherent(u32* to, u32 value) {
+  asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(to), "r"(value) : "memory");
+}
+DEVICE void store_coherent(Vector* to, Vector value) {
+  asm volatile("st.relaxed.gpu.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(value.word[0]), "r"(value.word[1]),
+               "r"(value.word[2]), "r"(value.word[3])
+               : "memory");
+}
+
+// Comes between two looks at what other blocks are to write, and uses up a try. All lanes of the warp ask together, and
+// one that `lacks` something may make the others look again too.
+DEVICE bool polls_again(bool lacks, int& tries_left) { return __any_sync(~0u, lacks) && --tries_left > 0; }

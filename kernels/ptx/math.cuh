@@ -66,6 +66,18 @@ DEVICE u32 spread_half(u32 pair) {
   return both;
 }
 
+// Of each half, as unsigned integers; sm_90 and up.
+DEVICE u32 larger_halves(u32 a, u32 b) {
+  u32 both;
+  asm("max.u16x2 %0, %1, %2;" : "=r"(both) : "r"(a), "r"(b));
+  return both;
+}
+DEVICE u32 smaller_halves(u32 a, u32 b) {
+  u32 both;
+  asm("min.u16x2 %0, %1, %2;" : "=r"(both) : "r"(a), "r"(b));
+  return both;
+}
+
 // (word & mask) | bits in one instruction.
 DEVICE u32 mask_and_set(u32 word, u32 mask, u32 bits) {
   u32 result;

@@ -69,10 +69,10 @@ DEVICE void total(const Params& p) {
   if (threadIdx.x) return;
   p.out[2 + block] = 0;
   for (u32 warp = 0; warp < blockDim.x / kWarp; ++warp) atomic_add(p.out + 2 + block, sums[warp]);
-  if (take_ticket(p.out + 1) != blocks - 1) return;
+  if (take_ticket(p.out + 1, blocks - 1) != blocks - 1) return;
   p.out[0] = p.count;
   for (u32 i = 0; i < blocks; ++i) p.out[0] += p.out[2 + i];
-  atomic_exchange(p.out + 1, 0);
+  if (atomic_exchange(p.out + 1, 0)) p.out[0] = 0;
 }
 
 DEVICE void increment(const Params& p) { p.out[blockIdx.x] = p.in[blockIdx.x] + p.count; }

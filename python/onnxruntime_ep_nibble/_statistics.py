@@ -27,6 +27,8 @@ class Statistics(TypedDict):
     caller_captures: int
     prepared: int
     stand_in_steps: int
+    persistent_steps: int
+    chain_reasons: dict[str, int]
     host_seconds: dict[str, float]
     kernels: dict[str, int]
     kernel_sources: dict[str, int]

@@ -99,7 +99,10 @@ def test_fusion_changes_no_bits(nibble, export, name):
     fused, apart = run(1), run(0)
     assert_same_bits(fused[0], apart[0])
     assert_same_states(fused[1], apart[1])
-    assert fused[2] - apart[2] == {"linear_attention_fused", "output_gate", "delta_step", "check_positions"}
+    one_kernel = {"decode_step_pf", "decode_step_clear"}
+    assert (
+        fused[2] - apart[2] == {"linear_attention_fused", "output_gate", "delta_step", "check_positions"} | one_kernel
+    )
     assert apart[2] - fused[2] >= {"linear_attention", "linear_attention_gate", "lp_norm", "rotary", "commit_state"}
 
 

@@ -1,4 +1,4 @@
-"""Prefetch, fusion, graphs and repetition change no bit of a model's logits."""
+"""Prefetch, the one-kernel step, fusion, graphs and repetition change no bit of a model's logits."""
 
 from dataclasses import replace
 
@@ -19,7 +19,7 @@ def run(provider, folder, batch, prompt, **options):
 def check_options(provider, folder, batch, prompt):
     default, want = run(provider, folder, batch, prompt)
     sessions = {}
-    for option in ("prefetch", "fusion", "graphs"):
+    for option in ("prefetch", "persistent", "fusion", "graphs"):
         sessions[option], got = run(provider, folder, batch, prompt, **{option: 0})
         assert_same_bits(got, want, f"logits with {option}=0")
     assert_same_bits(run(provider, folder, batch, prompt)[1], want, "logits of a second run")

@@ -62,6 +62,8 @@ def test_a_paged_export_gives_the_bits_of_the_export(cli, nibble, export, tmp_pa
     result, answers, kernels = generate(cli, folder, tmp_path, "--batch", 3, "--cache-tokens", 256)
     assert STATIC not in result.stderr
     assert kernels["sample_pick"] > 0
+    # Experts, and Gemma's norms between the products, keep a model on the chain.
+    assert ("decode_step_pf" in kernels) == (not name.startswith(("gemma2", "gptoss")))
     check_against_unpaged(nibble, folder, answers, LONGROPE_SWITCH if name.startswith("phi4") else None)
 
 

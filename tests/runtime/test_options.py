@@ -97,3 +97,7 @@ def test_profile_has_an_event_for_every_launch(nibble, tiny, tmp_path):
     assert len({event["args"]["step"] for event in events}) == 5
     assert all(event["ph"] == "X" and event["dur"] > 0 for event in events)
     assert all(event["args"]["bytes"] > 0 for event in events if event["name"].startswith("int4_gem"))
+    # The prompt is short too. Each step has five phases in each of two layers, and the head.
+    phases = [event for event in events if event.get("cat") == "phase"]
+    assert len(phases) == 5 * 11
+    assert any(event["args"]["wait"] for event in phases)

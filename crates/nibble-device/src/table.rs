@@ -9,8 +9,8 @@ use anyhow::{Context, Result, ensure};
 
 use crate::{DeviceInfo, Kernel, KernelSpec, Launch, Sources};
 
-/// The most bytes that a kernel's `Params` may have.
-pub const MAX_PARAMS: usize = 4096;
+/// The most bytes that a kernel's `Params` may have. Most kernels stay within 4 KiB, which any driver takes.
+pub const MAX_PARAMS: usize = 32_764;
 
 /// What a kernel demands of its launches.
 pub struct Signature {
@@ -20,6 +20,8 @@ pub struct Signature {
     pub max_threads: u32,
     /// What it declares with `NIBBLE_SHARED_BYTES`, or 0.
     pub shared_bytes: u32,
+    /// Whether it declares `NIBBLE_COOPERATIVE`.
+    pub cooperative: bool,
 }
 
 impl Signature {
@@ -53,21 +55,32 @@ impl Signature {
             "kernel {name} asks for {shared_bytes} bytes of shared memory, but a block can have {}",
             device.shared_per_block
         );
+        ensure!(
+            !self.cooperative || (device.cooperates && *grid == [device.multiprocessors as u32, 1, 1]),
+            "kernel {name} is cooperative, and the device cannot run the grid {grid:?} all at once"
+        );
         Ok(())
     }
 }
 
 /// A launch's parameters, padded with zeros and aligned for any `Params`.
+pub struct PaddedParams(Vec<Line>);
+
+#[derive(Clone, Copy)]
 #[repr(C, align(128))]
-pub struct PaddedParams(pub [u8; MAX_PARAMS]);
+struct Line([u8; 128]);
 
 impl PaddedParams {
     /// `launch` has passed [`Signature::check`].
     #[inline]
     pub fn new(launch: &Launch) -> Self {
-        let mut padded = Self([0; MAX_PARAMS]);
-        padded.0[..launch.params.len()].copy_from_slice(&launch.params);
-        padded
+        let mut lines = vec![Line([0; 128]); launch.params.len().div_ceil(128).max(1)];
+        lines.iter_mut().zip(launch.params.chunks(128)).for_each(|(to, from)| to.0[..from.len()].copy_from_slice(from));
+        Self(lines)
+    }
+
+    pub fn as_ptr(&self) -> *const u8 {
+        self.0.as_ptr().cast()
     }
 }
 

@@ -23,10 +23,12 @@ impl Stop {
     pub const MMA_I8: u8 = 6;
     pub const LOAD_MATRICES: u8 = 7;
     pub const LOAD_MATRICES_TRANSPOSED: u8 = 8;
+    pub const SYNC_WORKERS: u8 = 9;
+    pub const POLL: u8 = 10;
     // The rest are the emulator's own.
-    pub const BARRIER: u8 = 9;
-    pub const RETURNED: u8 = 10;
-    pub const FAILED: u8 = 11;
+    pub const BARRIER: u8 = 11;
+    pub const RETURNED: u8 = 12;
+    pub const FAILED: u8 = 13;
     pub const READY: u8 = 0;
 
     pub const fn new(reason: u8, line: u32) -> Self {
@@ -45,7 +47,8 @@ impl Stop {
 impl std::fmt::Display for Stop {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         let call = match self.reason() {
-            Self::SYNC_BLOCK => "sync_block",
+            Self::SYNC_BLOCK | Self::SYNC_WORKERS => "sync_block",
+            Self::POLL => "polls_again",
             Self::SYNC_WARP => "sync_warp",
             Self::SHUFFLE => "shuffle",
             Self::MMA_F16 | Self::MMA_BF16 | Self::MMA_I8 => "mma",
@@ -88,6 +91,8 @@ pub struct BlockHeader {
     pub size: [u32; 3],
     pub grid: [u32; 3],
     pub awaited_previous: Cell<u32>,
+    pub workers: Cell<u32>,
+    pub timed_out: Cell<u32>,
     pub shared: usize,
     pub runtime: &'static Runtime,
 }

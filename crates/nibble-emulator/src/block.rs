@@ -29,6 +29,8 @@ impl<'a> Block<'a> {
                 size: [launch.threads, 1, 1],
                 grid: launch.grid,
                 awaited_previous: Cell::new(0),
+                workers: Cell::new(0),
+                timed_out: Cell::new(0),
                 shared: shared.usable.start,
                 runtime: &RUNTIME,
             },

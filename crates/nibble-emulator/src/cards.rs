@@ -5,6 +5,8 @@ use std::env;
 use anyhow::{Context, Result};
 use nibble_device::DeviceInfo;
 
+use crate::stacks::MAX_WORKERS;
+
 const CARD: &str = "NIBBLE_EMULATOR_GPU";
 const MULTIPROCESSORS: &str = "NIBBLE_EMULATOR_SMS";
 
@@ -51,5 +53,6 @@ pub fn presented() -> Result<DeviceInfo> {
         shared_per_multiprocessor: card.shared_kib << 10,
         memory_bytes_per_ns: card.memory_bytes_per_ns,
         warpgroup_mma: false,
+        cooperates: multiprocessors <= MAX_WORKERS,
     })
 }

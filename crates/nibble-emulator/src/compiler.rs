@@ -80,13 +80,15 @@ impl Compiler {
         // SAFETY: `NIBBLE_KERNEL` defines this symbol as a `host::Entry`.
         let entry = unsafe { library.get::<*const Entry>("nibble_entry").map(|symbol| **symbol) };
         let entry = entry.with_context(|| format!("{variant} has no NIBBLE_KERNEL"))?;
-        // SAFETY: `NIBBLE_SHARED_BYTES` defines this symbol as a `u32`.
-        let shared_bytes = unsafe { library.get::<*const u32>("nibble_shared_bytes").map_or(0, |symbol| **symbol) };
+        // SAFETY: `NIBBLE_SHARED_BYTES` and `NIBBLE_COOPERATIVE` define these symbols as a `u32`.
+        let [shared_bytes, cooperative] = ["nibble_shared_bytes", "nibble_cooperative"]
+            .map(|name| unsafe { library.get::<*const u32>(name).map_or(0, |symbol| **symbol) });
         let signature = Signature {
             name: variant.name.clone(),
             params: Some((entry.params_size as usize, entry.params_alignment as usize)),
             max_threads: entry.threads.min(MAX_THREADS as u32),
             shared_bytes,
+            cooperative: cooperative != 0,
         };
         Ok(HostKernel { variant, signature, entry, nanoseconds_per_block: u64::MAX.into(), _library: library })
     }

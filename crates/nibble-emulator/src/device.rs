@@ -44,7 +44,7 @@ impl Emulator {
         let compiler = Compiler::find()?;
         // SAFETY: each worker gets its own number, and there is no other emulator.
         let worker = |number| Worker::new(unsafe { Stacks::new(number) }?, info.shared_per_block);
-        let workers = (0..cores().min(MAX_WORKERS)).map(worker).collect::<Result<_>>()?;
+        let workers = (0..cores().max(info.multiprocessors).min(MAX_WORKERS)).map(worker).collect::<Result<_>>()?;
         trap::install()?;
         let state = Mutex::new(State { memory: Memory::new(), workers });
         Ok(Self(Arc::new(Machine { info, compiler, kernels: KernelTable::default(), state })))

@@ -6,6 +6,7 @@ mod abi;
 mod block;
 mod cards;
 mod compiler;
+mod cooperation;
 mod copies;
 mod device;
 mod grid;

@@ -11,6 +11,7 @@ use nibble_device::table::PaddedParams;
 
 use crate::abi::{self, Entry, Stop, Thread, WARP};
 use crate::block::Block;
+use crate::cooperation::{Cooperation, Wakening};
 use crate::stacks::{Stack, Stacks};
 use crate::warp::{Registers, place};
 
@@ -21,10 +22,13 @@ struct Fiber(Coroutine<(), Stop, (), Stack>);
 
 impl Fiber {
     #[inline(always)]
-    fn resume(&mut self) -> Stop {
+    fn resume(&mut self, block: &Block) -> Result<Stop> {
         match self.0.resume(()) {
-            CoroutineResult::Yield(stop) => stop,
-            CoroutineResult::Return(()) => RETURNED,
+            CoroutineResult::Yield(stop) if stop.reason() == Stop::FAILED => {
+                Err(block.failure.take().unwrap_or_else(|| anyhow!("a thread failed")))
+            }
+            CoroutineResult::Yield(stop) => Ok(stop),
+            CoroutineResult::Return(()) => Ok(RETURNED),
         }
     }
 }
@@ -60,27 +64,49 @@ impl<'a> Scheduler<'a> {
         Self { block, stacks, entry, params, warps, descending: false }
     }
 
-    pub fn run(&mut self, index: [u32; 3], descending: bool) -> Result<()> {
+    pub fn run(&mut self, index: [u32; 3], descending: bool, others: Option<&Cooperation>) -> Result<()> {
         self.block.header.index.set(index);
         self.block.header.awaited_previous.set(0);
         self.descending = descending;
         self.start_fibers()?;
+        let mut has_news = false;
         loop {
-            let mut progress = false;
+            let (mut progress, round) = (self.release_workers(), others.map_or(0, Cooperation::round));
             for warp in 0..self.warps.len() {
                 progress |= self.advance(warp)?;
             }
+            has_news |= progress;
+            self.block.header.timed_out.set(0);
             if self.stops().all(|stop| stop == RETURNED) {
                 break;
             }
             if self.stops().all(|stop| stop == RETURNED || stop.reason() == Stop::SYNC_BLOCK) {
                 self.warps.iter_mut().for_each(Warp::release);
             } else if !progress {
-                bail!("deadlock: {}", self.whereabouts(0..self.warps.len()));
+                let Some(others) = others.filter(|_| self.stops().any(|stop| stop.reason() == Stop::POLL)) else {
+                    bail!("deadlock: {}", self.whereabouts(0..self.warps.len()));
+                };
+                if std::mem::take(&mut has_news) {
+                    others.announce();
+                }
+                match others.sleep(round) {
+                    Wakening::LookAgain => {}
+                    Wakening::TimedOut => self.block.header.timed_out.set(1),
+                    Wakening::AnotherFailed => return Ok(()),
+                }
             }
         }
         ensure!(self.block.header.awaited_previous.get() != 0, "the block never calls await_previous");
         self.block.copies.borrow_mut().finish()
+    }
+
+    /// Lets the workers of a kernel that has others go on, if they have all met.
+    fn release_workers(&mut self) -> bool {
+        let (count, all) = (self.block.header.workers.get() as usize / WARP, self.warps.len());
+        let workers = &mut self.warps[if self.descending { all - count..all } else { 0..count }];
+        let have_met = workers.iter().flat_map(|warp| warp.stops).all(|stop| stop.reason() == Stop::SYNC_WORKERS);
+        workers.iter_mut().filter(|_| have_met).for_each(Warp::release);
+        have_met && count > 0
     }
 
     fn stops(&self) -> impl Iterator<Item = Stop> {
@@ -95,7 +121,7 @@ impl<'a> Scheduler<'a> {
 
     fn start_fibers(&mut self) -> Result<()> {
         self.warps.iter_mut().for_each(|warp| warp.fibers.clear());
-        let (block, run, params) = (self.block, self.entry.run, self.params.0.as_ptr());
+        let (block, run, params) = (self.block, self.entry.run, self.params.as_ptr());
         for warp in 0..self.warps.len() {
             self.warps[warp].stops = [READY; WARP];
             for turn in 0..WARP {
@@ -125,9 +151,10 @@ impl<'a> Scheduler<'a> {
         Ok(())
     }
 
-    /// Runs a warp until it needs other warps. Returns whether any lane ran.
+    /// Runs a warp until it needs other warps. Returns whether any lane did more than poll in vain.
     fn advance(&mut self, index: usize) -> Result<bool> {
-        let mut progress = false;
+        let mut progress = self.warps[index].poll(self.block)?;
+        let mut has_polled = progress;
         loop {
             for turn in 0..WARP {
                 if self.warps[index].stops[turn].reason() == Stop::BARRIER
@@ -137,13 +164,13 @@ impl<'a> Scheduler<'a> {
                 }
             }
             let warp = &mut self.warps[index];
-            if !warp.stops.contains(&READY) {
+            if !warp.stops.contains(&READY) && !std::mem::take(&mut has_polled) {
                 return Ok(progress);
             }
             progress = true;
             warp.run_in_step(self.block)?;
             let waiting = |reason| warp.stops.iter().any(|stop| stop.reason() == reason);
-            if waiting(Stop::BARRIER) || !warp.stops.iter().any(|stop| stop.is_warp_wide()) {
+            if waiting(Stop::BARRIER) || waiting(Stop::POLL) || !warp.stops.iter().any(|stop| stop.is_warp_wide()) {
                 continue;
             }
             // Only `sync_warp` may be reached from several places, or after some lanes have returned.
@@ -165,15 +192,22 @@ impl<'a> Scheduler<'a> {
 }
 
 impl Warp {
+    /// Lets each lane that polls look once more. Returns whether any has gone on.
+    fn poll(&mut self, block: &Block) -> Result<bool> {
+        let mut progress = false;
+        for (fiber, stop) in self.fibers.iter_mut().zip(&mut self.stops).filter(|lane| lane.1.reason() == Stop::POLL) {
+            *stop = fiber.resume(block)?;
+            progress |= stop.reason() != Stop::POLL;
+        }
+        Ok(progress)
+    }
+
     /// Runs the lanes that are ready, and goes on for as long as all meet at the same warp-wide instruction.
     fn run_in_step(&mut self, block: &Block) -> Result<()> {
         loop {
             for (fiber, stop) in self.fibers.iter_mut().zip(&mut self.stops) {
                 if *stop == READY {
-                    *stop = fiber.resume();
-                    if stop.reason() == Stop::FAILED {
-                        return Err(block.failure.take().unwrap_or_else(|| anyhow!("a thread failed")));
-                    }
+                    *stop = fiber.resume(block)?;
                 }
             }
             let first = self.stops[0];

@@ -13,7 +13,7 @@ use crate::layout::{Home, Layout};
 use crate::model::Model;
 use crate::overlap;
 use crate::plan::Plan;
-use crate::template::Template;
+use crate::template::{PhaseOrigin, Template};
 
 /// Where a step's memory is.
 #[derive(Default, PartialEq)]
@@ -71,6 +71,7 @@ pub(crate) struct Origin {
     pub node: usize,
     pub name: NameId,
     pub traffic: usize,
+    pub phases: Option<Arc<[PhaseOrigin]>>,
 }
 
 /// The launches of the last step. Their memory is reused, so binding again allocates little or nothing.
@@ -80,6 +81,8 @@ pub(crate) struct Binding {
     pub origins: Vec<Origin>,
     /// Rises by one whenever `launches` may have changed.
     pub version: u64,
+    /// Why the one-kernel step is not among them.
+    pub chain_reason: Option<Arc<str>>,
     /// The id and layout of the plan that `launches` are for; `None` after a failure.
     plan: Option<(u64, Arc<Layout>)>,
     /// That plan's nodes, each with the index of its first launch.
@@ -114,6 +117,13 @@ impl Binding {
             return Ok(());
         }
         overlap::check(step, &mut self.by_address)?;
+        // A run's phases have no order that could make an overlap harmless.
+        let (id, merged) = (step.plan.id, step.plan.merged.as_ref().map(|merged| Step { plan: &merged.plan, ..step }));
+        let merged = merged.map_err(Arc::clone).and_then(|merged| {
+            overlap::check(merged, &mut self.by_address).map(|()| merged).map_err(|_| "two tensors share memory".into())
+        });
+        self.chain_reason = merged.as_ref().err().cloned();
+        let step = merged.unwrap_or(step);
         self.version += 1;
         let same_layout = self.plan.take().is_some_and(|(_, layout)| Arc::ptr_eq(&layout, &step.plan.layout));
         self.is_amendment = same_layout && self.find_stale(step) && self.amend(step)?;
@@ -127,7 +137,7 @@ impl Binding {
         self.addresses.arguments.clone_from(&step.addresses.arguments);
         self.addresses.bytes.clone_from(&step.addresses.bytes);
         (self.addresses.arena, self.addresses.nowhere) = (step.addresses.arena, step.addresses.nowhere);
-        self.plan = Some((step.plan.id, step.plan.layout.clone()));
+        self.plan = Some((id, step.plan.layout.clone()));
         Ok(())
     }
 
@@ -143,7 +153,12 @@ impl Binding {
             self.nodes.push((planned.clone(), self.origins.len()));
             for template in planned.templates.iter().filter(|template| step.addresses.needs(template, step.plan)) {
                 let index = self.origins.len();
-                self.origins.push(Origin { node, name: template.name, traffic: template.traffic });
+                self.origins.push(Origin {
+                    node,
+                    name: template.name,
+                    traffic: template.traffic,
+                    phases: template.phases.clone(),
+                });
                 if index == self.launches.len() {
                     self.launches.push(template.launch.clone());
                 }
@@ -196,6 +211,7 @@ impl Binding {
                 if needed {
                     step.fill(&mut self.launches[index], node, new, &mut self.maps)?;
                     self.origins[index].traffic = new.traffic;
+                    self.origins[index].phases.clone_from(&new.phases);
                     self.amended.push(index);
                     index += 1;
                 }
@@ -320,6 +336,7 @@ mod tests {
                 unless_same: None,
                 name: NameId(0),
                 traffic: 0,
+                phases: None,
             };
             in_flight.admit(index == 0, &template, base)
         };

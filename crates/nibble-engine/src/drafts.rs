@@ -14,7 +14,7 @@ use std::thread;
 use anyhow::{Context, Result, bail};
 use nibble_device::table::cores;
 use nibble_graph::ValueId;
-use nibble_ops::{Buffer, Call, NodePlan, Place, Planner, Target, Tensor};
+use nibble_ops::{Buffer, Call, NodePlan, Phase, Place, Planner, Target, Tensor};
 use rustc_hash::FxHashMap;
 
 use crate::lock;
@@ -29,11 +29,13 @@ const PART: usize = 8;
 const WORTH_A_THREAD: usize = 32;
 const MOST_THREADS: usize = 5;
 
+#[derive(Default)]
 pub(crate) struct PlannedNode {
     pub outputs: Vec<Option<Tensor>>,
     pub buffers: Vec<(Buffer, usize)>,
     pub templates: Vec<Template>,
     pub in_place: Vec<(Place, Place)>,
+    pub phase: Option<Phase>,
 }
 
 /// A node whose `calls` have yet to become its templates.
@@ -157,8 +159,8 @@ impl<'a> Drafter<'a> {
         }
         let mut planner = Planner::new(self.target, index, inputs, &node.outputs).reading(&node.inputs);
         node.op.plan(&mut planner).with_context(|| node.label.clone())?;
-        let NodePlan { outputs, buffers, calls, in_place } = planner.finish();
-        Ok(Draft { node: PlannedNode { outputs, buffers, in_place, templates: Vec::new() }, calls })
+        let NodePlan { outputs, buffers, calls, in_place, phase } = planner.finish();
+        Ok(Draft { node: PlannedNode { outputs, buffers, in_place, phase, templates: Vec::new() }, calls })
     }
 
     /// One entry for each node of the part: `None` where the guessed inputs do not plan.

@@ -11,6 +11,7 @@ use nibble_device::background;
 use nibble_ops::{Call, Target};
 
 use crate::compiler::Compiler;
+use crate::merging;
 use crate::model::Model;
 use crate::plan::{self, PlanKey};
 
@@ -85,20 +86,31 @@ fn steps<'a>(
     target: &'a Target,
     stand_in_target: Option<&'a Target>,
 ) -> impl Iterator<Item = Vec<Call>> + 'a {
-    let is_decoder = model.argument_names[..model.inputs.len()].iter().any(|name| TOKEN_INPUTS.contains(&&**name));
-    let calls = move |target, step, head_size| {
-        let drafts = plan::drafts(model, &key(model, step, head_size)?, target).ok()?;
-        Some(drafts.into_iter().flat_map(|draft| draft.calls).collect())
-    };
-    // Exports leave a cache's last axis symbolic, and only the right size plans.
-    let first = Step { batch: 1, tokens: 1, capacity: 256 };
-    let head_size =
-        is_decoder.then(|| (8..=512).step_by(8).find(|&size| calls(target, first, size).is_some())).flatten();
     // No step can do without the first two kinds, so they come before the quickest tiles of long prompts.
     let long = [512, 128].map(|tokens| (stand_in_target.unwrap_or(target), Step::prefill(1, tokens)));
     let (short, rest): (Vec<_>, Vec<_>) = ladder().into_iter().partition(|step| step.batch * step.tokens <= SHORT_STEP);
     let all = long.into_iter().chain(short.into_iter().chain(rest).map(move |step| (target, step)));
-    head_size.into_iter().flat_map(move |size| all.clone().filter_map(move |(target, step)| calls(target, step, size)))
+    let sizes = head_size(model, target).into_iter();
+    sizes.flat_map(move |size| all.clone().filter_map(move |(target, step)| calls(model, target, step, size)))
+}
+
+/// The one-kernel steps of single tokens. Each takes seconds to compile, which no step should wait for.
+pub(crate) fn persistent_calls(model: &Model, target: &Target) -> Vec<Call> {
+    let size = target.persistent.then(|| head_size(model, target)).flatten();
+    let of_batch = |batch| calls(model, target, Step { batch, tokens: 1, capacity: 256 }, size?);
+    [1, 4, 8].into_iter().filter_map(of_batch).flatten().filter(nibble_ops::is_persistent).collect()
+}
+
+fn calls(model: &Model, target: &Target, step: Step, head_size: usize) -> Option<Vec<Call>> {
+    let drafts = plan::drafts(model, &key(model, step, head_size)?, target).ok()?;
+    Some(merging::calls(model, target, drafts))
+}
+
+/// Of a decoder. Exports leave a cache's last axis symbolic, and only the right size plans.
+fn head_size(model: &Model, target: &Target) -> Option<usize> {
+    model.argument_names[..model.inputs.len()].iter().find(|name| TOKEN_INPUTS.contains(&name.as_str()))?;
+    let first = Step { batch: 1, tokens: 1, capacity: 256 };
+    (8..=512).step_by(8).find(|&size| calls(model, target, first, size).is_some())
 }
 
 /// Products choose their kernels by the step's tokens in all, and attention by those of a sequence and by the batch.

@@ -24,6 +24,7 @@ mod kernels;
 mod known;
 mod layout;
 mod memory;
+mod merging;
 mod model;
 mod options;
 mod overlap;

@@ -11,10 +11,11 @@ use serde::{Serialize, Serializer};
 
 use crate::cuda_options;
 
-const NAMES: [&str; 19] = [
+const NAMES: [&str; 20] = [
     "graphs",
     "prefetch",
     "fusion",
+    "persistent",
     "batch_invariant",
     "activations",
     "gemm",
@@ -49,6 +50,7 @@ const PORTABLE_SHARED_PER_MULTIPROCESSOR: usize = 100 << 10;
 pub struct Options {
     pub graphs: bool,
     pub prefetch: bool,
+    pub persistent: bool,
     pub fusion: bool,
     pub batch_invariant: bool,
     #[serde(rename = "activations", serialize_with = "serialize_activations")]
@@ -95,6 +97,7 @@ impl Options {
         let mut options = Self {
             graphs: true,
             prefetch: true,
+            persistent: true,
             fusion: true,
             batch_invariant: false,
             int8_activations: false,
@@ -163,6 +166,7 @@ impl Options {
             memory_bytes_per_ns: device.memory_bytes_per_ns,
             warpgroup_mma: device.warpgroup_mma && !self.portable,
             prefetch: self.prefetch,
+            persistent: self.needs_chain(device).is_none(),
             fusion: self.fusion,
             batch_invariant: self.batch_invariant,
             int8_activations: self.int8_activations,
@@ -170,6 +174,19 @@ impl Options {
             expert_layout: self.expert_layout,
             stand_ins: false,
         }
+    }
+
+    /// Why no step can take the one-kernel step, if that is so.
+    pub(crate) fn needs_chain(&self, device: &DeviceInfo) -> Option<&'static str> {
+        // Other cards have too little shared memory for its ring, or have not been timed with it.
+        let reasons = [
+            (!self.persistent, "the option persistent is off"),
+            (!self.prefetch, "the option prefetch is off"),
+            (!self.fusion, "the option fusion is off"),
+            (self.arch != 90, "it needs sm_90"),
+            (!device.cooperates, "the device or its driver cannot run it"),
+        ];
+        reasons.into_iter().find_map(|(holds, reason)| holds.then_some(reason))
     }
 
     pub fn kernel_origin(&self) -> KernelOrigin {
@@ -180,6 +197,7 @@ impl Options {
         match name {
             "graphs" => self.graphs = switch(value)?,
             "prefetch" => self.prefetch = switch(value)?,
+            "persistent" => self.persistent = switch(value)?,
             "fusion" => self.fusion = switch(value)?,
             "batch_invariant" => self.batch_invariant = switch(value)?,
             "compile_ahead" => self.compile_ahead = Some(switch(value)?),
@@ -373,6 +391,7 @@ mod tests {
             shared_per_multiprocessor: 228 << 10,
             memory_bytes_per_ns: 0,
             warpgroup_mma: true,
+            cooperates: true,
         };
         let limits = |arch| {
             let target = parse(&[("arch", arch)], &[]).unwrap().0.target(&hopper);

@@ -1,15 +1,17 @@
 //! What a model does for given input shapes. A new plan shares with an earlier one every node that is unaffected.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use nibble_ops::{Buffer, Target, Tensor};
+use nibble_ops::{Buffer, Call, Target, Tensor};
 
 use crate::capture::Capture;
 use crate::drafts::{Draft, Drafter, PlannedNode};
 use crate::faults::Faults;
 use crate::kernels::Kernels;
 use crate::layout::Layout;
+use crate::merging;
 use crate::model::Model;
 use crate::template::Template;
 
@@ -56,6 +58,15 @@ pub(crate) struct Plan {
     pub layout: Arc<Layout>,
     /// For each output its bytes, its rank and its shape. Every step reads them, so they lie together.
     outputs: Vec<usize>,
+    /// The same step with the one-kernel step in it, or why there is none.
+    pub merged: Result<Box<MergedPlan>, Arc<str>>,
+}
+
+/// Of its plan, only the nodes and the layout count.
+pub(crate) struct MergedPlan {
+    pub plan: Plan,
+    /// The nodes of each run.
+    runs: Vec<RangeInclusive<usize>>,
 }
 
 /// What planning needs from the session.
@@ -88,11 +99,7 @@ impl Plan {
         drafter.drafts.iter().flatten().flat_map(|draft| &draft.calls).for_each(|call| _ = kernels.take_up(call));
         let guesses = drafter.guess(|index, draft| resolve(kernels, index, draft));
         let drafts = drafter.finish(guesses)?;
-        let calls = drafts.iter().flatten().flat_map(|draft| &draft.calls);
-        if in_capture && !calls.clone().all(|call| kernels.has(call)) {
-            return Err(Capture::refusal("kernels cannot be compiled", "run once with these shapes before it"));
-        }
-        kernels.require(calls)?;
+        require(kernels, drafts.iter().flatten().flat_map(|draft| &draft.calls), in_capture)?;
 
         let mut nodes = base.map(|base| base.nodes.clone()).unwrap_or_default();
         let mut layout = base.map(|base| &base.layout);
@@ -110,19 +117,68 @@ impl Plan {
                 None => nodes.push(Arc::new(new)),
             }
         }
-        let layout = match layout {
-            Some(layout) => layout.clone(),
-            None => {
-                let arguments = inputs.iter().map(|input| &**input).chain(deliveries(model, &nodes));
-                let buffers = arguments.map(|tensor| tensor.place.expect("arguments are on the device").buffer);
-                Arc::new(Layout::new(model.values.len(), &nodes, buffers)?)
-            }
-        };
+        let layout = layout.cloned().map_or_else(|| lay_out(model, &inputs, &nodes), Ok)?;
         let mut outputs = Vec::new();
         for tensor in deliveries(model, &nodes) {
             outputs.extend([tensor.bytes(), tensor.shape.len()].iter().chain(&tensor.shape));
         }
-        Ok(Self { id, key: key.clone(), inputs, nodes, layout, outputs })
+        let mut plan = Self { id, key: key.clone(), inputs, nodes, layout, outputs, merged: Err(Arc::default()) };
+        if let Some(merged) = base.and_then(|base| plan.merged_as_in(base)) {
+            plan.merged = merged;
+        } else if target.persistent {
+            plan.merged = plan.merge(model, Resources { target, kernels, faults, in_capture })?;
+        }
+        Ok(plan)
+    }
+
+    /// What [`Plan::merge`] would give, if `base` differs only in nodes that cannot change its runs.
+    fn merged_as_in(&self, base: &Plan) -> Option<Result<Box<MergedPlan>, Arc<str>>> {
+        let runs = base.merged.as_ref().map_or(&[][..], |merged| &merged.runs);
+        let changed = || (0..self.nodes.len()).filter(|&index| !Arc::ptr_eq(&self.nodes[index], &base.nodes[index]));
+        let matters = |index: usize| {
+            [self, base].iter().any(|plan| plan.nodes[index].phase.is_some())
+                || runs.iter().any(|run| run.contains(&index))
+        };
+        (Arc::ptr_eq(&self.layout, &base.layout) && !changed().any(matters)).then(|| {
+            let merged = base.merged.as_ref().map_err(Arc::clone)?;
+            let mut nodes = merged.plan.nodes.clone();
+            changed().for_each(|index| nodes[index] = self.nodes[index].clone());
+            Ok(self.with_runs(nodes, merged.plan.layout.clone(), runs.to_vec()))
+        })
+    }
+
+    fn merge(&self, model: &Model, resources: Resources<'_>) -> Result<Result<Box<MergedPlan>, Arc<str>>> {
+        let Resources { target, kernels, faults, in_capture } = resources;
+        let launches: Vec<_> = self.nodes.iter().map(|node| (&**node, &*node.templates)).collect();
+        let found = match merging::find(model, target, &launches) {
+            Ok(found) => found,
+            Err(reason) => return Ok(Err(reason)),
+        };
+        require(kernels, found.iter().flat_map(|run| &run.merged.calls), in_capture)?;
+        let (mut nodes, runs) = (self.nodes.clone(), found.iter().map(|run| run.nodes.clone()).collect());
+        for run in found {
+            merging::apply(&mut nodes, run, |call, node| {
+                let kernel = kernels.get(&call).expect("it has been required");
+                Template::new(call, kernel, &model.nodes[node], target, faults)
+            })?;
+        }
+        let layout = lay_out(model, &self.inputs, &nodes)?;
+        Ok(Ok(self.with_runs(nodes, layout, runs)))
+    }
+
+    fn with_runs(
+        &self,
+        nodes: Vec<Arc<PlannedNode>>,
+        layout: Arc<Layout>,
+        runs: Vec<RangeInclusive<usize>>,
+    ) -> Box<MergedPlan> {
+        let (key, inputs, outputs, merged) = (PlanKey::default(), Vec::new(), Vec::new(), Err(Arc::default()));
+        Box::new(MergedPlan { plan: Self { id: self.id, key, inputs, nodes, layout, outputs, merged }, runs })
+    }
+
+    /// What a step needs, whichever way it is bound.
+    pub fn arena_bytes(&self) -> usize {
+        self.layout.arena_bytes.max(self.merged.as_ref().map_or(0, |merged| merged.plan.layout.arena_bytes))
     }
 
     /// The shape and the bytes of each output.
@@ -135,6 +191,19 @@ impl Plan {
             Some((shape, bytes))
         })
     }
+}
+
+fn require<'a>(kernels: &mut Kernels, calls: impl Iterator<Item = &'a Call> + Clone, in_capture: bool) -> Result<()> {
+    if in_capture && !calls.clone().all(|call| kernels.has(call)) {
+        return Err(Capture::refusal("kernels cannot be compiled", "run once with these shapes before it"));
+    }
+    kernels.require(calls)
+}
+
+fn lay_out(model: &Model, inputs: &[Arc<Tensor>], nodes: &[Arc<PlannedNode>]) -> Result<Arc<Layout>> {
+    let arguments = inputs.iter().map(|input| &**input).chain(deliveries(model, nodes));
+    let buffers = arguments.map(|tensor| tensor.place.expect("arguments are on the device").buffer);
+    Ok(Arc::new(Layout::new(model.values.len(), nodes, buffers)?))
 }
 
 /// What each node would do in a step. This needs no kernels.

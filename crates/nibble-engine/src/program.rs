@@ -7,7 +7,7 @@ use nibble_device::{Address, Device};
 use nibble_ops::{GemmMode, Target};
 use rustc_hash::FxHashMap;
 
-use crate::binding::{Addresses, Binding, Origin, Step};
+use crate::binding::{Addresses, Binding, Step};
 use crate::capture::{Capture, PinnedArenas};
 use crate::compiler::{Compiler, Uncompiled};
 use crate::faults::Faults;
@@ -20,7 +20,7 @@ use crate::profile::Profile;
 use crate::recordings::{Outcome, Recordings};
 use crate::stand_ins::StandIns;
 use crate::stopwatch::Stopwatch;
-use crate::{Options, known};
+use crate::{Options, known, merging};
 
 /// The caller's tensors for one step, in the order of the graph's inputs and outputs.
 ///
@@ -126,8 +126,8 @@ impl Program {
     }
 
     /// What the last step launched.
-    pub fn origins(&self) -> &[Origin] {
-        &self.tracks[self.track].binding.origins
+    pub fn launched(&self) -> &Binding {
+        &self.tracks[self.track].binding
     }
 
     /// The name of the last step's output at this address.
@@ -178,7 +178,7 @@ impl Program {
     ) -> Result<()> {
         let Shared { device, target, arena, pinned, budget, stopwatch, .. } = shared;
         // The arena comes first: giving a large one back may be what makes room for the outputs.
-        let bytes = plan.layout.arena_bytes;
+        let bytes = plan.arena_bytes();
         self.addresses.arena = match capture {
             Some(capture) => pinned.fit(capture, bytes, |all| budget.admit(arena.bytes() + all))?,
             None => {
@@ -216,12 +216,12 @@ impl Program {
         let plan = self.plan(shared, arguments, false).or_else(|error| self.plan_with_stand_ins(shared, error))?;
         self.bind(shared, arguments, &plan, None)?;
         let Shared { device, kernels, profile, stopwatch, .. } = shared;
-        let (device, Track { binding, recordings }) = (&**device, &mut self.tracks[self.track]);
+        let Track { binding, recordings } = &mut self.tracks[self.track];
         let mut outcome = Outcome::default();
         match (profile, recordings) {
             (Some(profile), _) => profile.run(device, binding, &self.model, &kernels.names)?,
             (None, Some(recordings)) if graphs && !binding.launches.is_empty() => {
-                outcome = recordings.run(device, binding, &self.key, stopwatch)?;
+                outcome = recordings.run(&**device, binding, &self.key, stopwatch)?;
             }
             _ => {
                 device.launch(&binding.launches)?;
@@ -259,7 +259,7 @@ impl Program {
         for (index, draft) in drafts[self.model.first_delivery()..].iter().enumerate() {
             arguments.output(index, &draft.node.outputs[0].as_ref().expect("a delivery has an output").shape)?;
         }
-        compiler.compile_later(drafts.into_iter().flat_map(|draft| draft.calls));
+        compiler.compile_later(merging::calls(&self.model, &shared.target, drafts));
         Ok(())
     }
 
@@ -288,7 +288,7 @@ impl Program {
             self.track = 0;
         }
         bound?;
-        shared.arena.keep(plan.layout.arena_bytes);
+        shared.arena.keep(plan.arena_bytes());
         self.prepared.insert(self.key.clone(), (plan, self.track));
         let Track { binding, recordings } = &mut self.tracks[self.track];
         let recordings = recordings.as_mut().filter(|_| shared.profile.is_none() && !binding.launches.is_empty());

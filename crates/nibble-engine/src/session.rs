@@ -14,7 +14,7 @@ use nibble_ops::{GemmMode, Target};
 use crate::capture::{Capture, PinnedArenas, collect_released};
 use crate::compiler::{Compiler, Uncompiled};
 use crate::faults::Faults;
-use crate::forecast::Forecast;
+use crate::forecast::{self, Forecast};
 use crate::kernels::Kernels;
 use crate::memory::{Arena, Budget, TrimOnDrop};
 use crate::model::Model;
@@ -116,6 +116,7 @@ impl Session {
             pending: Pending::default(),
             _trim: TrimOnDrop(device.clone()),
         }));
+        let counts = Counts::new(options.needs_chain(info));
         let mut live = lock(&LIVE);
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
         let session = Arc::new(Self {
@@ -127,7 +128,7 @@ impl Session {
             compiler,
             warn: host.warn,
             state,
-            counts: Mutex::default(),
+            counts: Mutex::new(counts),
         });
         live.retain(|session| session.strong_count() > 0);
         live.push(Arc::downgrade(&session));
@@ -185,6 +186,9 @@ impl Session {
             let stand_ins = self.options.user_compute_stream.is_none();
             Forecast::start(&self.compiler, &model, &self.target, stand_ins)
         });
+        if forecast.is_some() {
+            self.compiler.compile(&forecast::persistent_calls(&model, &self.target))?;
+        }
         programs.push(Program::new(programs.len(), model, forecast, &self.options));
         Ok(ProgramId(programs.len() - 1))
     }
@@ -245,7 +249,7 @@ impl Session {
             let outcome = program.step(shared, arguments, mode.graphs);
             // Counting happens while the device is busy.
             let replayed = self.account(shared, outcome)?.replayed;
-            lock(&self.counts).add_step(replayed, program.origins(), &shared.kernels.names);
+            lock(&self.counts).add_step(replayed, program.launched(), &shared.kernels.names);
             lock(&self.counts).stand_in_steps = programs.iter().map(Program::stand_in_steps).sum();
             if mode.synchronize && (!may_defer || pending.is_contended) {
                 return self.wait_for_device(shared).map(|()| None);

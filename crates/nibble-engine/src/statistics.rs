@@ -1,10 +1,11 @@
 //! What a session has done so far. Counting touches no strings; names are put in when the statistics are read.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde::{Serialize, Serializer};
 
-use crate::binding::Origin;
+use crate::binding::Binding;
 use crate::kernels::Name;
 use crate::products::TunerCounts;
 use crate::recordings::Outcome;
@@ -29,6 +30,13 @@ pub(crate) struct Counts {
     fallbacks: u64,
     fallback_reasons: BTreeMap<String, u64>,
     invalidations: u64,
+    persistent_steps: u64,
+    /// How many steps ran without the one-kernel step, by the reason.
+    #[serde(serialize_with = "serialize_reasons")]
+    chain_reasons: BTreeMap<Arc<str>, u64>,
+    /// The reason that holds for all steps of the session.
+    #[serde(skip)]
+    needs_chain: Option<Arc<str>>,
     pub caller_captures: u64,
     pub prepared: usize,
     pub stand_in_steps: usize,
@@ -40,7 +48,14 @@ pub(crate) struct Counts {
     pub tuner: TunerCounts,
     /// By `NameId`.
     #[serde(flatten, serialize_with = "serialize_launched")]
-    kernels: Vec<(Name, u64)>,
+    kernels: Vec<KernelCounts>,
+}
+
+struct KernelCounts {
+    name: Name,
+    launches: u64,
+    /// How often a phase of the one-kernel step did its work.
+    phases: u64,
 }
 
 /// The JSON object of one session.
@@ -55,11 +70,23 @@ pub(crate) struct Statistics<'a> {
 }
 
 impl Counts {
-    pub fn add_step(&mut self, replayed: bool, origins: &[Origin], names: &[Name]) {
+    pub fn new(needs_chain: Option<&str>) -> Self {
+        Self { needs_chain: needs_chain.map(Arc::from), ..Self::default() }
+    }
+
+    pub fn add_step(&mut self, replayed: bool, binding: &Binding, names: &[Name]) {
         self.replays += u64::from(replayed);
         self.eager_steps += u64::from(!replayed);
-        self.kernels.extend(names[self.kernels.len()..].iter().map(|name| (name.clone(), 0)));
-        origins.iter().for_each(|origin| self.kernels[origin.name.0].1 += 1);
+        match self.needs_chain.as_ref().or(binding.chain_reason.as_ref()) {
+            Some(reason) => *self.chain_reasons.entry(reason.clone()).or_default() += 1,
+            None => self.persistent_steps += 1,
+        }
+        let new = |name: &Name| KernelCounts { name: name.clone(), launches: 0, phases: 0 };
+        self.kernels.extend(names[self.kernels.len()..].iter().map(new));
+        for origin in &binding.origins {
+            self.kernels[origin.name.0].launches += 1;
+            origin.phases.iter().flat_map(|phases| &**phases).for_each(|phase| self.kernels[phase.name.0].phases += 1);
+        }
     }
 
     /// Counts what happened to graphs. Returns whether that was the session's first fallback.
@@ -74,13 +101,20 @@ impl Counts {
     }
 }
 
-/// Counts launches twice: by the kernels' names, and by their sources, which tell apart kernels of one name.
-fn serialize_launched<S: Serializer>(kernels: &[(Name, u64)], serializer: S) -> Result<S::Ok, S::Error> {
+fn serialize_reasons<S: Serializer>(reasons: &BTreeMap<Arc<str>, u64>, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(reasons.iter().map(|(reason, steps)| (&**reason, steps)))
+}
+
+/// Counts twice: launches and phases by the kernels' names, and launches alone by their sources, which tell apart kernels
+/// of one name.
+fn serialize_launched<S: Serializer>(kernels: &[KernelCounts], serializer: S) -> Result<S::Ok, S::Error> {
     let (mut by_name, mut by_source) = (BTreeMap::<&str, u64>::new(), BTreeMap::new());
-    for (Name { kernel, source }, count) in kernels.iter().filter(|(_, count)| *count > 0) {
-        *by_name.entry(kernel).or_default() += count;
-        if !source.is_empty() {
-            *by_source.entry(*source).or_default() += count;
+    for KernelCounts { name: Name { kernel, source }, launches, phases } in kernels {
+        if launches + phases > 0 {
+            *by_name.entry(kernel).or_default() += launches + phases;
+        }
+        if *launches > 0 && !source.is_empty() {
+            *by_source.entry(*source).or_default() += launches;
         }
     }
     serializer.collect_map([("kernels", by_name), ("kernel_sources", by_source)])

@@ -1,5 +1,7 @@
 //! A call with its kernel resolved and its `Params` laid out, so that binding only fills in addresses.
 
+use std::sync::Arc;
+
 use anyhow::{Result, ensure};
 use nibble_device::{Kernel, Launch, TensorMap};
 use nibble_ops::{Arg, Buffer, Call, Field, Params, Place, Target};
@@ -11,7 +13,7 @@ use crate::model::ModelNode;
 const MAX_GRID: [usize; 3] = [i32::MAX as usize, 65535, 65535];
 
 /// In here [`Buffer::Fault`] and [`Buffer::Counters`] have become a [`Buffer::Constant`] with their address.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Template {
     /// Complete but for `overlap` and the `holes`.
     pub launch: Launch,
@@ -22,10 +24,20 @@ pub(crate) struct Template {
     pub unless_same: Option<(Place, Place)>,
     pub name: NameId,
     pub traffic: usize,
+    /// Of the one-kernel step.
+    pub phases: Option<Arc<[PhaseOrigin]>>,
+}
+
+/// What statistics and profiles say about a phase: its node, and the kernel whose work it does.
+#[derive(Debug)]
+pub(crate) struct PhaseOrigin {
+    pub node: usize,
+    pub name: NameId,
+    pub traffic: usize,
 }
 
 /// A field of `Params` that depends on an address.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Hole {
     /// The field's offset.
     pub at: usize,
@@ -104,6 +116,7 @@ impl Template {
             unless_same: unless_same.map(|(a, b)| (locate(a), locate(b))),
             name,
             traffic,
+            phases: None,
         })
     }
 

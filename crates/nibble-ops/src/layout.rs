@@ -70,16 +70,10 @@ impl Planner<'_> {
     pub fn rows(&mut self, tensor: &Tensor) -> Result<(Place, usize)> {
         let (&width, leading) = tensor.shape.split_last().context("a scalar is given where a matrix is needed")?;
         ensure!(matches!(tensor.dtype.bits(), 16 | 32), "{} is not a 16-bit or 32-bit type", tensor.dtype);
-        let vector = 16 / tensor.dtype.bytes(1);
-        if let (Some(place), Some(stride)) = (tensor.place, tensor.row_stride())
-            && place.offset.is_multiple_of(16)
-            && stride.is_multiple_of(vector)
-            && width.is_multiple_of(vector)
-            && stride >= width
-        {
-            return Ok((place, stride));
+        if let Some(rows) = tensor.aligned_rows() {
+            return Ok(rows);
         }
-        let stride = width.next_multiple_of(vector);
+        let stride = width.next_multiple_of(16 / tensor.dtype.bytes(1));
         let padded = self.scratch(tensor.dtype, &[leading, &[stride]].concat());
         let place = padded.address()?;
         let columns = |first: usize, count: usize| Tensor {

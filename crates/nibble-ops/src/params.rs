@@ -118,8 +118,16 @@ pub(crate) fn assertions(fields: &[Field]) -> String {
         let bindings: String = (0..members).map(|index| format!(",m{index}")).collect();
         _ = write!(text, "NIBBLE_MEMBERS({}{bindings})", format!("p.{path}").trim_end_matches('.'));
     };
+    // How deep it is inside a later struct of an array. The first one's assertions hold for those too.
+    let mut repeated = 0;
     for (index, Field { name, arg }) in fields.iter().enumerate() {
         let at = params.push(arg);
+        let opens = matches!(arg, Arg::Struct { .. });
+        if repeated > 0 || (opens && name.is_empty()) {
+            repeated += usize::from(opens);
+            repeated -= usize::from(matches!(arg, Arg::End { .. }));
+            continue;
+        }
         if let Arg::End { .. } = arg {
             close(&mut text, open.pop().expect("structs are closed in order"));
         }

@@ -6,7 +6,7 @@ use std::fmt::Debug;
 use anyhow::{Context, Result};
 use nibble_graph::{DataType, Node, ValueId};
 
-use crate::{Buffer, Call, Op, Place, Target, Tensor};
+use crate::{Buffer, Call, Op, Phase, Place, Target, Tensor};
 
 /// What one node does for given inputs.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -18,6 +18,8 @@ pub struct NodePlan {
     pub calls: Vec<Call>,
     /// From [`Planner::allow_in_place`].
     pub in_place: Vec<(Place, Place)>,
+    /// From [`Planner::offer`].
+    pub phase: Option<Phase>,
 }
 
 /// Names an input or an output: a model's operator does so by its slot, and a typed node by its value.
@@ -124,7 +126,23 @@ impl<'a> Planner<'a> {
         self.plan.in_place.extend(call.unless_same);
         if !call.grid.contains(&0) {
             self.plan.calls.push(call);
+            self.plan.phase = None;
         }
+    }
+
+    /// The launches so far.
+    pub(crate) fn launched(&self) -> usize {
+        self.plan.calls.len()
+    }
+
+    /// The buffers so far, with their bytes.
+    pub(crate) fn buffers(&self) -> &[(Buffer, usize)] {
+        &self.plan.buffers
+    }
+
+    /// Offers a phase for the last launches, if the target has a use for one. Another launch withdraws it.
+    pub(crate) fn offer(&mut self, phase: impl FnOnce(&mut Self) -> Option<Phase>) {
+        self.plan.phase = self.target.persistent.then(|| phase(self)).flatten();
     }
 
     /// Says that the node is right even if the caller puts this input and this output at one address. Without that,

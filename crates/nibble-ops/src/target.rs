@@ -34,6 +34,8 @@ pub struct Target {
     /// Whether `wgmma` and tensor maps may be used.
     pub warpgroup_mma: bool,
     pub prefetch: bool,
+    /// Whether operators offer phases for the one-kernel step.
+    pub persistent: bool,
     pub fusion: bool,
     pub batch_invariant: bool,
     /// Whether large steps multiply 4-bit weights in 8 bits.
@@ -55,6 +57,7 @@ impl Target {
         memory_bytes_per_ns: 0,
         warpgroup_mma: false,
         prefetch: true,
+        persistent: false,
         fusion: true,
         batch_invariant: false,
         int8_activations: false,

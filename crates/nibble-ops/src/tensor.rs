@@ -91,6 +91,13 @@ impl Tensor {
         }
         Some(stride)
     }
+
+    /// Its place and row stride, if it is such a matrix and its rows are whole vectors of 16 bytes.
+    pub(crate) fn aligned_rows(&self) -> Option<(Place, usize)> {
+        let (place, stride, &width) = (self.place?, self.row_stride()?, self.shape.last()?);
+        let sizes = [place.offset, self.dtype.bytes(stride), self.dtype.bytes(width)];
+        (sizes.iter().all(|bytes| bytes.is_multiple_of(16)) && stride >= width).then_some((place, stride))
+    }
 }
 
 pub(crate) fn row_major(shape: &[usize]) -> Vec<usize> {

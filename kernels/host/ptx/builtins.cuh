@@ -13,6 +13,8 @@
 #define NIBBLE_SHARED_BYTES(bytes) \
   extern "C" __attribute__((visibility("default"))) const u32 nibble_shared_bytes = bytes
 
+#define NIBBLE_COOPERATIVE extern "C" __attribute__((visibility("default"))) const u32 nibble_cooperative = 1
+
 #define NIBBLE_KERNEL(threads, blocks)                                                     \
   NIBBLE_CHECK_ARGUMENTS                                                                   \
   static void nibble_body(const Params& p);                                                \
@@ -25,7 +27,17 @@ DEVICE u8* shared_memory() { return host::thread()->block->shared; }
 
 DEVICE u32 shared_address(const void* pointer) { return static_cast<const u8*>(pointer) - shared_memory() + 1024; }
 
+#ifdef WORKERS
+DEVICE u32 block_threads() { return WORKERS; }
+DEVICE void sync_block(u32 line = __builtin_LINE()) {
+  host::thread()->block->workers = WORKERS;
+  host::stop(host::kSyncWorkers, line);
+}
+DEVICE void sync_all(u32 line = __builtin_LINE()) { host::stop(host::kSyncBlock, line); }
+#else
+DEVICE u32 block_threads() { return blockDim.x; }
 DEVICE void sync_block(u32 line = __builtin_LINE()) { host::stop(host::kSyncBlock, line); }
+#endif
 DEVICE void sync_warp(u32 line = __builtin_LINE()) { host::stop(host::kSyncWarp, line); }
 
 template <class V>
@@ -56,7 +68,7 @@ DEVICE u32 atomic_cycle(u32* counter, u32 last) {
   return seen;
 }
 DEVICE u32 atomic_exchange(u32* word, u32 value) { return __atomic_exchange_n(word, value, __ATOMIC_SEQ_CST); }
-DEVICE u32 take_ticket(u32* counter) { return atomic_add(counter, 1); }
+DEVICE u32 take_ticket(u32* counter, u32 last) { return atomic_cycle(counter, last); }
 
 DEVICE void await_loaded(u32) {}
 

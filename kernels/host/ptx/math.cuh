@@ -93,6 +93,9 @@ DEVICE u32 spread_half(u32 pair) {
   return (pair >> 16 * kHalf & 0xffff) * 0x10001;
 }
 
+DEVICE u32 larger_halves(u32 a, u32 b) { return ((a > b ? a : b) & 0xffff0000) | u16(u16(a) > u16(b) ? a : b); }
+DEVICE u32 smaller_halves(u32 a, u32 b) { return ~larger_halves(~a, ~b); }
+
 DEVICE u32 mask_and_set(u32 word, u32 mask, u32 bits) { return (word & mask) | bits; }
 
 DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) {

@@ -51,6 +51,7 @@ impl CudaDevice {
                 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?
                 / 4_000_000,
             warpgroup_mma: summary.arch == 90,
+            cooperates: attribute(Attribute::CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH)? != 0 && version.at_least(12, 3),
         };
         let context = Context::new(device, version)?;
         let gpu = Gpu { context, info, kernels: Default::default(), products: Default::default() };

@@ -9,7 +9,7 @@ use anyhow::{Context as _, Result, ensure};
 use cudarc::driver::sys::{self, CUfunction_attribute as Attribute, CUgraphExec, CUgraphNode, CUstream};
 
 use super::context::{Context, Handle};
-use super::cubin::declared_shared_bytes;
+use super::cubin::{declared_shared_bytes, is_cooperative};
 use super::products::Products;
 use crate::table::{KernelTable, PaddedParams, Signature};
 use crate::{DeviceInfo, Launch};
@@ -54,6 +54,7 @@ impl Gpu {
             params,
             max_threads: max_threads as u32,
             shared_bytes: declared_shared_bytes(cubin)?,
+            cooperative: is_cooperative(cubin)?,
         };
         Ok(Function { raw: Handle(raw), signature })
     }
@@ -71,14 +72,20 @@ impl Gpu {
         if let Some(index) = launch.kernel.library_index() {
             return self.products.get().context("cuBLASLt is not loaded")?.launch(&self.context, stream, index, launch);
         }
-        let (function, mut params) = (self.check(launch)?, PaddedParams::new(launch));
-        let mut overlap = sys::CUlaunchAttribute {
+        let (function, params) = (self.check(launch)?, PaddedParams::new(launch));
+        let mut attribute = sys::CUlaunchAttribute {
             id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
             pad: [0; 4],
             // SAFETY: zeros are valid for this C union.
             value: unsafe { mem::zeroed() },
         };
-        overlap.value.programmaticStreamSerializationAllowed = 1;
+        // A cooperative launch needs every multiprocessor to itself, so it has nothing to gain from overlap.
+        if function.signature.cooperative {
+            attribute.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
+            attribute.value.cooperative = 1;
+        } else {
+            attribute.value.programmaticStreamSerializationAllowed = 1;
+        }
         let config = sys::CUlaunchConfig {
             gridDimX: launch.grid[0],
             gridDimY: launch.grid[1],
@@ -88,10 +95,10 @@ impl Gpu {
             blockDimZ: 1,
             sharedMemBytes: function.signature.shared_bytes_of(launch),
             hStream: stream,
-            attrs: &mut overlap,
-            numAttrs: (launch.overlap && may_overlap).into(),
+            attrs: &mut attribute,
+            numAttrs: (function.signature.cooperative || (launch.overlap && may_overlap)).into(),
         };
-        let mut arguments = [params.0.as_mut_ptr().cast()];
+        let mut arguments = [params.as_ptr().cast_mut().cast()];
         // SAFETY: the kernel has one parameter, no larger than the buffer, which the driver copies during the call.
         unsafe { call!(cuLaunchKernelEx(&config, function.raw.0, arguments.as_mut_ptr(), null_mut())) }
             .with_context(|| format!("kernel {} cannot be launched", function.signature.name))
@@ -100,8 +107,8 @@ impl Gpu {
     /// # Safety
     /// The context is current, and `node` is a kernel of the live graph from which `executable` was made.
     pub unsafe fn patch(&self, executable: CUgraphExec, node: CUgraphNode, launch: &Launch) -> Result<()> {
-        let (function, mut params) = (self.check(launch)?, PaddedParams::new(launch));
-        let mut arguments = [params.0.as_mut_ptr().cast()];
+        let (function, params) = (self.check(launch)?, PaddedParams::new(launch));
+        let mut arguments = [params.as_ptr().cast_mut().cast()];
         let settings = sys::CUDA_KERNEL_NODE_PARAMS {
             func: function.raw.0,
             gridDimX: launch.grid[0],

@@ -1,9 +1,12 @@
 //! The few-token kernel, `kernels/attention/decode.cu`. Its launch does not depend on the sequences' lengths.
 
+use nibble_device::KernelSpec;
 use nibble_graph::DataType;
+use nibble_graph::nodes::BlockLayout;
 
 use super::problem::{Problem, Rows};
 use super::{CHUNK_TILES, quantized};
+use crate::persistent::{self, Kind, Phase};
 use crate::{Buffer, Call, Place, Planner, Target};
 
 pub(super) const MOST_TOKENS: usize = 16;
@@ -122,21 +125,70 @@ impl Tiling {
 
 /// Without `prepared` queries each sequence has one token, and the kernel also prepares it.
 pub(super) fn plan(planner: &mut Planner<'_>, problem: &Problem, prepared: Option<Rows>) {
-    let (target, tiling, fused) = (planner.target, Tiling::of_floats(planner.target, problem), prepared.is_none());
+    let (target, tiling) = (planner.target, Tiling::of_floats(planner.target, problem));
+    let kernel = kernel(target, problem, tiling, prepared.is_none())
+        .with("BLOCKS", resident_blocks(target, problem))
+        .with("SHARED_BYTES", target.half_shared());
+    let call =
+        Call::new(kernel, [tiling.blocks, 1, 1], 256).shared_at_least(target.half_shared()).traffic(problem.traffic());
+    let call = append_arguments(planner, problem, tiling, call, prepared);
+    planner.launch(call);
+}
+
+/// The same as a phase of the one-kernel step, which prepares any number of tokens. Its ring takes bulk copies.
+pub(super) fn phase(planner: &mut Planner<'_>, problem: &Problem, replaces: usize) -> Option<Phase> {
+    let (target, tiling) = (planner.target, Tiling::of_floats(planner.target, problem));
+    let (tokens, [(q, _), (k, _), (v, _)]) = (problem.batch * problem.tokens, problem.projections);
+    let is_served = tokens <= persistent::MOST_TOKENS
+        && tiling.blocks == target.multiprocessors
+        && problem.paging.is_none_or(|paging| paging.layout == BlockLayout::HeadMajor)
+        && [k.buffer, v.buffer] == [q.buffer; 2];
+    if !is_served {
+        return None;
+    }
+    let sequence_tokens = if problem.longest() == 1 { 1 } else { persistent::token_class(tokens) };
+    let record = Phase::record(kernel(target, problem, tiling, true).with("SEQUENCE_TOKENS", sequence_tokens));
+    let scratch = planner.buffers().len();
+    let record =
+        record.nested("decode", |call| append_arguments(planner, problem, tiling, call, None)).flag("as_before", false);
+    let rows = |place| persistent::Rows { place, width: problem.settings.heads * problem.head_size };
+    let kind = Kind::Attention {
+        partials: planner.buffers().get(scratch).copied(),
+        lengths: [Some(problem.spans), problem.paging.and_then(|paging| paging.tasks)],
+        sizes: [problem.settings.kv_heads, problem.settings.group(), problem.window()],
+    };
+    Some(Phase {
+        replaces,
+        kind,
+        record,
+        tokens,
+        input: rows(q),
+        residual: None,
+        result: rows(problem.y),
+        narrow: None,
+    })
+}
+
+fn kernel(target: &Target, problem: &Problem, tiling: Tiling, fused: bool) -> KernelSpec {
     let kernel = problem.kernel("attention/decode.cu", "attention_decode");
     let kernel = problem
         .with_softmax(problem.with_head(kernel, fused))
         .with("COLUMNS", tiling.columns)
-        .with("FUSED", u8::from(fused))
-        .with("BLOCKS", resident_blocks(target, problem))
-        .with("SHARED_BYTES", target.half_shared());
+        .with("FUSED", u8::from(fused));
     // The prefill kernels see scaled and rounded entries, so the same bits need those here too.
-    let kernel = if reads_codes(problem) && !target.batch_invariant { kernel.with("FOLDED", true) } else { kernel };
-    let call =
-        Call::new(kernel, [tiling.blocks, 1, 1], 256).shared_at_least(target.half_shared()).traffic(problem.traffic());
+    if reads_codes(problem) && !target.batch_invariant { kernel.with("FOLDED", true) } else { kernel }
+}
+
+/// Appends the fields of `DecodeParams`.
+fn append_arguments(
+    planner: &mut Planner<'_>,
+    problem: &Problem,
+    tiling: Tiling,
+    call: Call,
+    prepared: Option<Rows>,
+) -> Call {
     let call = problem.append_inputs(problem.append(call), prepared.map_or(problem.projections, |rows| [rows; 3]));
-    let call = tiling.append(planner, problem, problem.append_scoring(call), fused);
-    planner.launch(problem.append_scales(call));
+    problem.append_scales(tiling.append(planner, problem, problem.append_scoring(call), prepared.is_none()))
 }
 
 #[cfg(test)]

@@ -59,8 +59,12 @@ impl Op for Attention {
 
 /// Whether the decode kernel prepares its token too, and applies any gates.
 fn is_one_launch(planner: &Planner<'_>, problem: &Problem) -> bool {
+    problem.longest() == 1 && can_prepare_inside(planner, problem)
+}
+
+fn can_prepare_inside(planner: &Planner<'_>, problem: &Problem) -> bool {
     let has_slot_mapping = problem.paging.is_some_and(|paging| paging.has_slot_mapping);
-    planner.target.fusion && problem.longest() == 1 && !problem.borrowed && !has_slot_mapping && only_decodes(problem)
+    planner.target.fusion && !problem.borrowed && !has_slot_mapping && only_decodes(problem)
 }
 
 /// Whether the decode kernel does all the attending, on the cache as it is.
@@ -78,10 +82,15 @@ fn attend(planner: &mut Planner<'_>, problem: &Problem, absolute: Place) -> Resu
     }
     if is_one_launch(planner, problem) {
         decode::plan(planner, problem, None);
+        planner.offer(|planner| decode::phase(planner, problem, 1));
         return Ok(());
     }
     let queries = prepare(planner, problem)?;
-    attend_prepared(planner, problem, queries, absolute)
+    attend_prepared(planner, problem, queries, absolute)?;
+    if can_prepare_inside(planner, problem) && problem.settings.gated.is_none() {
+        planner.offer(|planner| decode::phase(planner, problem, 2));
+    }
+    Ok(())
 }
 
 /// Attends to complete caches. In a ragged step each kernel takes the sequences that its work list gives it.

@@ -11,6 +11,7 @@ use nibble_graph::{Graph, Node, ValueId};
 use super::Rows;
 use super::batch::Batch;
 use crate::group::Group;
+use crate::persistent::{self, Kind, Phase};
 use crate::{Buffer, Call, Op, Place, Planner, Tensor, c_type};
 
 const THREADS: usize = 512;
@@ -117,9 +118,7 @@ fn launch(layer: &DeltaLayer, planner: &mut Planner<'_>, values: &Values, sizes:
         .with("BIAS", c_type(values[&layer.gates.bias].dtype))
         .with("LOG_RATE", layer.gates.log_rate)
         .with("LOOSE_NORM", layer.norm.loose)
-        .with("POOLED", batch.is_pooled())
-        .with("SHARES_SM", target.shares_multiprocessors())
-        .with("SHARED_BUDGET", target.half_shared());
+        .with("POOLED", batch.is_pooled());
 
     let y = planner.output(layer.y, mixed.dtype, &values[&layer.norm.input].shape);
     let recent = planner.output(layer.convolution.present, mixed.dtype, &earlier.shape);
@@ -157,6 +156,24 @@ fn launch(layer: &DeltaLayer, planner: &mut Planner<'_>, values: &Values, sizes:
         .int("count", count * heads)
         .float("scale", layer.settings.query_scale(SIZE))
         .float("epsilon", layer.norm.epsilon);
-    planner.launch(batch.append_pool_table(call));
+    let record = batch.append_pool_table(call);
+    let kernel = record.kernel.clone().with("SHARES_SM", target.shares_multiprocessors());
+    planner.launch(Call { kernel: kernel.with("SHARED_BUDGET", target.half_shared()), ..record.clone() });
+    planner.offer(|_| {
+        // One look tells for each pair whether it has to be waited for.
+        let [mixed, z, a, b] = [mixed, z, a, b].map(|tensor| tensor.place.map(|place| place.buffer));
+        let [input, result] = [by_token.place?, y.place?].map(|place| persistent::Rows { place, width: heads * SIZE });
+        let phase = Phase {
+            replaces: 1,
+            kind: Kind::Delta,
+            record,
+            tokens: count,
+            input,
+            residual: None,
+            result,
+            narrow: None,
+        };
+        (count <= persistent::MOST_TOKENS && mixed == z && a == b).then_some(phase)
+    });
     Ok(())
 }

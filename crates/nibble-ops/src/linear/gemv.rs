@@ -5,9 +5,9 @@ use nibble_device::KernelSpec;
 
 use super::layout::{MOST_SLICES, Packed, UNIT_INPUTS};
 use super::{Gain, Product};
+use crate::persistent::{MOST_TOKENS, token_class};
 use crate::{Call, Target};
 
-const MOST_TOKENS: usize = 8;
 /// A lane keeps its share of the gain in registers.
 const MOST_NORM_INPUTS: usize = 8192;
 /// How much of the next launch's weights each block asks for in L2, where it leaves that launch no room.
@@ -24,7 +24,7 @@ pub(super) struct Gemv {
     depth: usize,
     stage_units: usize,
     /// The blocks that take the main matrix. Any others take the narrow one.
-    blocks: usize,
+    pub blocks: usize,
 }
 
 /// Where x is.
@@ -34,11 +34,6 @@ enum Inputs {
     Resident { batch: usize },
     /// It passes through this many buffers of one unit for each warp.
     Streamed { buffers: usize },
-}
-
-/// The token count that a kernel is compiled for.
-fn token_class(tokens: usize) -> usize {
-    if tokens == 1 { 1 } else { tokens.next_power_of_two().max(4) }
 }
 
 /// Whether a launch's blocks start while those of the launch ahead still run on the same multiprocessors.

@@ -6,6 +6,7 @@ mod int8;
 mod layout;
 mod lookup;
 mod pack;
+mod phase;
 #[cfg(test)]
 mod refit;
 #[cfg(test)]
@@ -198,6 +199,7 @@ impl LinearOp {
             Some(_) => side.is_none() && kept.is_none() && int8::can_normalize(&weights),
             None => one_launch.is_some_and(|gemv| gemv.can_normalize(&weights)),
         });
+        let (given, launched) = (x, planner.launched());
         let (x, x_stride) = match gain {
             Some(gain) if fused_gain.is_none() => {
                 let stride = weights.k.next_multiple_of(8);
@@ -220,6 +222,13 @@ impl LinearOp {
             residual: residual.map(|residual| planner.rows(residual)).transpose()?,
             next_norm: None,
         };
+        // A phase applies the norm itself, whatever the chain does. It takes x as it lies, and copies no residual.
+        let apart = usize::from(gain.is_some() && fused_gain.is_none());
+        let unnormalized = match apart {
+            0 => Some((x, x_stride)),
+            _ => given.aligned_rows().filter(|_| planner.launched() == launched + 1),
+        };
+        let is_plain = one_launch.is_some() && kept.is_none();
         let mut side = side.and_then(|(Matrix { weights, bias }, y)| {
             Some(Product { weights, bias, y: y.place?, width: weights.rows, ..product })
         });
@@ -245,6 +254,11 @@ impl LinearOp {
         let nothing_between = self.node.follows_product && loaded.gain.is_some() == fused_gain.is_some();
         let neighbours = [previous.filter(|_| nothing_between), next];
         planner.launch(gemv.call(target, &product, side.as_ref(), fused_gain, neighbours));
+        if let Some((x, x_stride)) = unnormalized.filter(|_| is_plain) {
+            planner.offer(|_| {
+                Product { x, x_stride, ..product }.phase(target, gain, side.as_ref(), gemv.blocks, 1 + apart)
+            });
+        }
         Ok(())
     }
 
@@ -266,14 +280,17 @@ impl Product {
     }
 
     fn kernel_for_residual(&self, source: &'static str, name: &str, residual: bool) -> KernelSpec {
-        let gate = match self.gate {
+        let odd_width = self.gate.is_none() && self.width % 2 == 1;
+        with_epilogue(self.weights.layout.kernel(source, name), self.gate_name(), residual, odd_width)
+    }
+
+    fn gate_name(&self) -> &'static str {
+        match self.gate {
             None => "kNoGate",
             Some(Activation::Silu) => "kSilu",
             Some(Activation::Gelu) => "kGelu",
             Some(Activation::GeluTanh) => "kGeluTanh",
-        };
-        let odd_width = self.gate.is_none() && self.width % 2 == 1;
-        with_epilogue(self.weights.layout.kernel(source, name), gate, residual, odd_width)
+        }
     }
 
     /// A kernel that leaves the epilogue to another.

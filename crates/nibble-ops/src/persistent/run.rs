@@ -1,0 +1,211 @@
+//! Consecutive phases that one launch can take, and that launch.
+
+use std::cell::Cell;
+
+use nibble_device::KernelSpec;
+use nibble_device::table::MAX_PARAMS;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::{Kind, Phase, Rows, SOURCE, token_class};
+use crate::{Arg, Buffer, Call, Field, Params, Place, Target};
+
+/// Eight warps of workers, and four that help them.
+const THREADS: usize = 384;
+/// The units of x that a warp holds in registers, unless a norm needs more.
+const USUAL_SPAN_UNITS: usize = 4;
+const ALIGNMENT: usize = 256;
+
+/// It begins with a product, and no two mixers (phases that are no products) are neighbours.
+#[derive(Default)]
+pub struct Run<'a> {
+    phases: Vec<&'a Phase>,
+    named: FxHashSet<Buffer>,
+    written: FxHashSet<Buffer>,
+    table_bytes: usize,
+}
+
+/// What takes the place of a run's launches.
+pub struct Merged {
+    pub calls: [Call; 2],
+    /// Of the scratch that they were given.
+    pub scratch_bytes: usize,
+}
+
+impl<'a> Run<'a> {
+    pub fn phases(&self) -> &[&'a Phase] {
+        &self.phases
+    }
+
+    /// Appends a phase, or says why it cannot follow.
+    pub fn push(&mut self, phase: &'a Phase) -> Result<(), &'static str> {
+        match self.phases.last() {
+            None if !phase.is_product() => return Err("follows no product"),
+            None => {}
+            Some(last) => self.check(last, phase)?,
+        }
+        self.table_bytes += record_bytes(phase);
+        for (buffer, written) in phase.buffers().filter(|(buffer, _)| is_tensor(*buffer)) {
+            self.named.insert(buffer);
+            self.written.extend(written.then_some(buffer));
+        }
+        self.phases.push(phase);
+        Ok(())
+    }
+
+    fn check(&self, last: &Phase, phase: &Phase) -> Result<(), &'static str> {
+        /// Room for the table's head, and for a mixer and a product that may have to follow.
+        const SPARE_BYTES: usize = 1024;
+        let follows = match phase.kind {
+            Kind::Product { .. } => phase.input == last.result,
+            _ => last.is_product() && phase.input.place.buffer == last.result(),
+        };
+        if !follows || phase.tokens != last.tokens {
+            return Err("does not take the result of the node before it");
+        }
+        let can_wait = |buffer| {
+            last.gives(buffer) && (buffer == last.result() || phase.kind == Kind::Delta)
+                || phase.residual == Some(buffer) && self.phases.iter().rev().any(|other| other.result() == buffer)
+        };
+        if phase.buffers().any(|(buffer, _)| self.written.contains(&buffer) && !can_wait(buffer)) {
+            return Err("needs more than its input from the nodes before it");
+        }
+        let alike = self.phases.iter().rev().find(|other| discriminant(other) == discriminant(phase));
+        let gates = || self.phases.iter().rev().filter_map(|other| gate(other));
+        if alike.is_some_and(|other| other.record.kernel != phase.record.kernel)
+            || gate(phase).zip(gates().next()).is_some_and(|(own, other)| own != other)
+        {
+            return Err("has another form than those before it");
+        }
+        let is_full = self.table_bytes + SPARE_BYTES > MAX_PARAMS && last.is_product() && phase.is_product();
+        if is_full { Err("does not fit the kernel's table") } else { Ok(()) }
+    }
+
+    /// Whether a launch that comes after the phases so far could as well come before them.
+    pub fn allows_ahead(
+        &self,
+        mut named: impl Iterator<Item = Buffer>,
+        mut written: impl Iterator<Item = Buffer>,
+    ) -> bool {
+        !named.any(|buffer| self.written.contains(&buffer)) && !written.any(|buffer| self.named.contains(&buffer))
+    }
+
+    /// Drops the last phases, until one is a product and no mixer's result `outlives` the run, given by its length.
+    pub fn close(&mut self, outlives: impl Fn(Buffer, usize) -> bool) {
+        let is_misfit = |phases: &[&Phase], index: usize| {
+            !phases[index].is_product() && (index + 1 == phases.len() || outlives(phases[index].result(), phases.len()))
+        };
+        while let Some(index) = (0..self.phases.len()).find(|&index| is_misfit(&self.phases, index)) {
+            self.phases.truncate(index);
+        }
+    }
+
+    /// The launches of a closed run. All that its phases hand to one another lies in `scratch`.
+    pub fn merge(&self, target: &Target, scratch: Buffer, outlives: impl Fn(Buffer) -> bool) -> Merged {
+        let (mut moved, mut exchange_bytes) = (FxHashMap::default(), 0);
+        for (_, result) in self.phases[..self.phases.len() - 1].iter().flat_map(|phase| phase.records()) {
+            moved.insert(result.place.buffer, exchange_bytes);
+            exchange_bytes += (self.phases[0].tokens * result.width * 2).next_multiple_of(ALIGNMENT);
+        }
+        // One layer's partial results have been merged before the next one's are written.
+        let mut scratch_bytes = exchange_bytes;
+        for phase in &self.phases {
+            if let Kind::Attention { partials: Some((buffer, bytes)), .. } = phase.kind {
+                moved.insert(buffer, exchange_bytes);
+                scratch_bytes = scratch_bytes.max(exchange_bytes + bytes);
+            }
+        }
+        let relocate = |arg: &Arg| match *arg {
+            Arg::Pointer { place: Some(Place { buffer, offset }), written, align } if moved.contains_key(&buffer) => {
+                let place = Some(Place { buffer: scratch, offset: moved[&buffer] + offset });
+                Arg::Pointer { place, written, align }
+            }
+            _ => arg.clone(),
+        };
+
+        let (exchange, dealing) = (Place::from(scratch), Cell::new(None));
+        let mut step = Call::new(self.kernel(target), [target.multiprocessors, 1, 1], THREADS)
+            .writes("stamps", None)
+            .nested("exchange", |call| {
+                call.writes_vectors("begin", exchange).long("bytes", exchange_bytes).check("timed_out", TIMED_OUT)
+            })
+            .int("tokens", self.phases[0].tokens);
+        for (kind, first_name) in ["products[0]", "attentions[0]", "deltas[0]"].into_iter().enumerate() {
+            let of_kind = self.phases.iter().enumerate().filter(|(_, phase)| discriminant(phase) == kind);
+            let records = of_kind.flat_map(|(index, phase)| phase.records().map(move |record| (index, phase, record)));
+            step = step.array(first_name, records, |call, name, (index, phase, (record, Rows { place, .. }))| {
+                let next = self.phases.get(index + 1).filter(|_| place == phase.result.place);
+                let is_copied = moved.contains_key(&place.buffer) && outlives(place.buffer);
+                // Some fields depend on the record's neighbours.
+                let complete = |field: &Field| match (field.name, phase.kind) {
+                    ("then", _) => Arg::I32(next.map_or(0, |next| discriminant(next) as i32)),
+                    ("copy", _) => Arg::Pointer { place: is_copied.then_some(place), written: true, align: 16 },
+                    ("as_before", Kind::Attention { lengths, sizes, .. }) => {
+                        Arg::I32((dealing.replace(Some((lengths, sizes))) == Some((lengths, sizes))).into())
+                    }
+                    _ => relocate(&field.arg),
+                };
+                call.nested(name, |call| {
+                    record.args.iter().fold(call, |call, field| call.arg(field.name, complete(field)))
+                })
+            });
+        }
+        let vectors = exchange_bytes / 16;
+        let blocks = vectors.div_ceil(2048).min(2 * target.multiprocessors);
+        let clear = Call::new(KernelSpec::new("persistent/clear.cu", "decode_step_clear"), [blocks, 1, 1], 512)
+            .traffic(exchange_bytes)
+            .writes_vectors("exchange", exchange)
+            .int("vectors", vectors);
+        Merged { calls: [clear, step], scratch_bytes }
+    }
+
+    fn kernel(&self, target: &Target) -> KernelSpec {
+        let span_units = self.phases.iter().map(|phase| match phase.kind {
+            Kind::Product { widest, is_whole: true, .. } => widest,
+            Kind::Product { widest, .. } => widest.min(USUAL_SPAN_UNITS),
+            _ => 0,
+        });
+        let mut kernel = KernelSpec::new(SOURCE, "decode_step_pf")
+            .with("TOKENS", token_class(self.phases[0].tokens))
+            .with("SPAN_UNITS", span_units.max().unwrap_or(1))
+            .with("ACTIVATION", self.phases.iter().find_map(|phase| gate(phase)).unwrap_or("kSilu"))
+            .with("NARROW", self.phases.iter().any(|phase| phase.narrow.is_some()))
+            .with("SHARED_BYTES", target.shared_per_block);
+        for (kind, count) in ["PRODUCTS", "ATTENTIONS", "DELTAS"].into_iter().enumerate() {
+            let mut of_kind = self.phases.iter().filter(|phase| discriminant(phase) == kind).peekable();
+            // All kinds have the parameter ELEMENT, and agree on it, since each takes another's results.
+            let own = of_kind.peek().into_iter().flat_map(|phase| &phase.record.kernel.defines);
+            kernel.defines.extend(own.filter(|(name, _)| kind == 0 || *name != "ELEMENT").cloned());
+            kernel = kernel.with(count, of_kind.flat_map(|phase| phase.records()).count());
+        }
+        kernel
+    }
+}
+
+const TIMED_OUT: &str = "block {value} of the one-kernel step has waited for the others in vain; the option \
+    persistent=0 runs without that kernel";
+
+/// The number of its `Mixer` in `kernels/persistent/record.cuh`, which is 0 for a product.
+fn discriminant(phase: &Phase) -> usize {
+    match phase.kind {
+        Kind::Product { .. } => 0,
+        Kind::Attention { .. } => 1,
+        Kind::Delta => 2,
+    }
+}
+
+fn gate(phase: &Phase) -> Option<&'static str> {
+    if let Kind::Product { gate, .. } = phase.kind { gate } else { None }
+}
+
+fn is_tensor(buffer: Buffer) -> bool {
+    matches!(buffer, Buffer::Value(_) | Buffer::Scratch { .. })
+}
+
+fn record_bytes(phase: &Phase) -> usize {
+    let bytes = |(record, _): (&Call, Rows)| {
+        let mut params = Params::default();
+        record.args.iter().for_each(|field| _ = params.push(&field.arg));
+        params.finish().len()
+    };
+    phase.records().map(bytes).sum()
+}

@@ -1,0 +1,37 @@
+// A product's entry in the table of step.cu. `linear/phase.rs` in nibble-ops writes it.
+#pragma once
+
+#include "linear/layout.cuh"
+
+// What comes between a product and the next.
+enum Mixer { kNoMixer, kAttention, kDelta };
+
+// A narrow matrix (linear/narrow.cuh) is dense. Its blocks have no share in the next product, which takes the same x.
+enum Form { kPlain, kGated, kNarrow };
+
+// Two lines of the constant cache, of which the workers need only the first.
+struct ProductRecord {
+  const T* x;
+  const T* gain;  // or null, for no norm
+  int x_stride, k;
+  // The tiles are dealt to `blocks` blocks, from `first_block` on in steps of `direction`, which is 1 or -1. The first
+  // `longer_blocks` of those have one tile more.
+  int first_block, direction, blocks, block_tiles, longer_blocks;
+  float inverse_k, epsilon;
+  Form form;
+  Mixer then;
+
+  const u8* weights;
+  const u32* bias;      // or null
+  const u32* residual;  // or null
+  T* y;
+  T* copy;  // or null: where launches after this one find y, if later phases read it too
+  i64 residual_stride;
+  int width, unused[3];
+
+  DEVICE Range own_tiles() const {
+    const int place = (int(blockIdx.x) - first_block) * direction;
+    const int begin = place * block_tiles + smaller(place, longer_blocks);
+    return {begin, begin + (u32(place) < u32(blocks) ? block_tiles + (place < longer_blocks) : 0)};
+  }
+};

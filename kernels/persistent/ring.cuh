@@ -1,0 +1,100 @@
+// The block's ring in shared memory. One warp fills its slots in turn with pieces of all that the phases read from
+// memory, and the workers take them in the same order.
+//
+//   | free | being read | landed | landed | in flight | in flight | free |
+#pragma once
+
+#include "ptx/bulk.cuh"
+#include "ptx/copy.cuh"
+
+constexpr int kWorkerWarps = 8;
+static_assert(WORKERS == kWorkerWarps * kWarp);
+
+// A slot holds this share of what the workers take at once: 18 KB of int4 weights, or 9 KB where x leaves little room.
+// Larger pieces would make the pacing coarse, and the filler would not keep up with smaller ones.
+constexpr int kPiecesAtOnce = TOKENS == 8 ? 4 : 2;
+
+template <int kSlotBytes_, int kSlots_>
+struct Ring {
+  static constexpr int kSlotBytes = kSlotBytes_, kSlots = kSlots_;
+  // 36 KB keep memory busy. Whatever is requested beyond that only queues ahead of the activations that the blocks hand
+  // to one another.
+  static constexpr int kInFlight = larger((36864 + kSlotBytes / 2) / kSlotBytes, 2);
+  static_assert(kSlotBytes % 128 == 0, "all slots start in one bank");
+  // How far a worker may wait beyond a piece that it has seen. It waits for a barrier's parity, so the slot's earlier
+  // piece must have landed, which holds for all that come kInFlight before one that has been requested.
+  static constexpr int kReach = kSlots - kInFlight;
+
+  // A place in the endless sequence of pieces.
+  struct Position {
+    int slot = 0;
+    u32 parity = 0;  // of the lap
+
+    DEVICE void advance() {
+      if (++slot == kSlots) slot = 0, parity ^= 1;
+    }
+
+    // `pieces` is at most kSlots.
+    DEVICE Position after(int pieces) const {
+      const bool wraps = slot + pieces >= kSlots;
+      return {slot + pieces - (wraps ? kSlots : 0), parity ^ wraps};
+    }
+  };
+
+  u8 slots[kSlots][kSlotBytes];
+  Barrier landed[kSlots], released[kSlots];
+
+  // All threads must meet between this and any use.
+  DEVICE void open() {
+    if (threadIdx.x >= kSlots) return;
+    barrier_init(landed + threadIdx.x, 1);
+    barrier_init(released + threadIdx.x, kWorkerWarps);
+    fence_async();
+  }
+
+  DEVICE const u8* await(Position piece) {
+    barrier_await(landed + piece.slot, piece.parity);
+    return slots[piece.slot];
+  }
+
+  // A slot is free once the `shares` of its releases add up to kWorkerWarps. The loads from it must have ended: the
+  // copy engine does not queue behind them.
+  DEVICE void release(Position piece, u32 shares) { barrier_arrive_times(released + piece.slot, shares); }
+};
+
+// The filler's side: a whole warp, so that its arithmetic stays in uniform registers. It waits for room and for memory,
+// and never for an activation. A piece must take it far less time than it takes memory, which is 670 cycles on an H100.
+template <class R>
+class Filler {
+ public:
+  DEVICE explicit Filler(R& ring) : ring_(ring) {}
+
+  // A piece is `begin`, a `copy` for each part of it, and `end`.
+  DEVICE void begin() {
+    // A wait for the lap before the first passes at once.
+    barrier_await(ring_.released + next_.slot, next_.parity ^ 1);
+    barrier_await(ring_.landed + oldest_.slot, oldest_.parity);
+  }
+  DEVICE void copy(u32 offset, const void* from, u32 bytes) {
+    if (elect_one() && bytes)
+      copy_bulk(ring_.slots[next_.slot] + offset, from, bytes, ring_.landed + next_.slot, streaming_policy());
+  }
+  DEVICE void end(u32 all_bytes) {
+    sync_warp();
+    if (elect_one()) barrier_arrive_expecting(ring_.landed + next_.slot, all_bytes);
+    next_.advance(), oldest_.advance();
+  }
+
+ private:
+  R& ring_;
+  typename R::Position next_, oldest_ = {R::kSlots - R::kInFlight, 1};
+};
+
+// What a worker carries from phase to phase.
+template <class R>
+struct Worker {
+  R& ring;
+  int warp, lane;
+  typename R::Position next = {};  // the block's next piece
+  u32 batches = 0, norms = 0;      // so far
+};

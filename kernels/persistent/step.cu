@@ -1,0 +1,190 @@
+// A run of a decode step's nodes as one launch, with one block on each multiprocessor. The nodes are its phases:
+// products, and between two of them perhaps a mixer. They have the bits of their own kernels. Three kinds of warps go
+// through the phases, each at its own pace:
+//
+//   warps 0 to 7    the workers wait for a phase's inputs (exchange.cuh), and do its arithmetic
+//   warp 8          the filler fills the ring with the phases' weights and caches (ring.cuh)
+//   warps 9 to 11   the finishers turn the workers' sums into a product's results (finish.cuh)
+//
+// Each product must take all results of the phase before. Then it cannot end anywhere before all earlier phases have
+// read their inputs, and a later one may use their scratch and their counters.
+//
+// Parameters: those of linear/layout.cuh; TOKENS, SPAN_UNITS and NARROW (product.cuh); ACTIVATION (finish.cuh);
+// PRODUCTS, ATTENTIONS and DELTAS, the lengths of the table's lists; with any ATTENTIONS, those of
+// attention/variant.cuh; with any DELTAS, those of hybrid/step_head.cuh; SHARED_BYTES, all that there is.
+#define WORKERS 256
+
+#include "persistent/product.cuh"
+using Product = ProductPhase<TOKENS, SPAN_UNITS, NARROW>;
+
+#if ATTENTIONS
+#include "attention/variant.cuh"
+#include "persistent/attention.cuh"
+using Attention = AttentionPhase<Variant>;
+constexpr int kLargestPiece = larger(Product::kSlotBytes, Attention::kSlotBytes);
+#else
+constexpr int kLargestPiece = Product::kSlotBytes;
+#endif
+
+#if DELTAS
+#include "persistent/delta.cuh"
+using Delta = delta::DeltaPhase;
+#endif
+
+struct Params {
+  u32* stamps;  // or null: [phase][block][had its inputs, was done], in nanoseconds
+  ExchangeRecord exchange;
+  int tokens;
+  ProductRecord products[PRODUCTS];
+#if ATTENTIONS
+  Attention::Record attentions[ATTENTIONS];
+#endif
+#if DELTAS
+  Delta::Record deltas[DELTAS];
+#endif
+};
+
+// All but the ring.
+struct Scratch {
+  // The workers meet before and after a mixer.
+  union {
+    Product::Shared product;
+#if ATTENTIONS
+    Attention::Shared attention;
+#endif
+#if DELTAS
+    Delta::Shared delta;
+#endif
+  };
+  BatchSums<TOKENS> sums;
+#if ATTENTIONS
+  Attention::Start starts[kWorkerWarps];
+#endif
+  u32 faulted;
+};
+
+constexpr int kSlotBytes = ceil_div(kLargestPiece, 128) * 128;
+using Slots = Ring<kSlotBytes, (SHARED_BYTES - sizeof(Scratch)) / (kSlotBytes + 2 * sizeof(Barrier))>;
+
+struct Shared {
+  Slots ring;
+  Scratch scratch;
+};
+
+// One thread's readings of the clock, for the profile.
+class Stamps {
+ public:
+  DEVICE Stamps(const Params& p, bool reads) : phase_(p.stamps && reads ? p.stamps + 2 * blockIdx.x : nullptr) {}
+
+  DEVICE void has_inputs() const { read(0); }
+  DEVICE void is_done() const { read(1); }
+  DEVICE void next_phase() {
+    if (phase_) phase_ += 2 * gridDim.x;
+  }
+
+ private:
+  DEVICE void read(int which) const {
+    if (phase_) phase_[which] = nanoseconds();
+  }
+
+  u32* phase_;
+};
+
+DEVICE int tokens_of(const Params& p) { return TOKENS == 1 ? 1 : p.tokens; }
+
+DEVICE void fill(const Params& p, Shared& shared) {
+  Filler<Slots> filler(shared.ring);
+#if ATTENTIONS
+  Attention::Start start;
+#endif
+  [[maybe_unused]] int attentions = 0, deltas = 0;
+#pragma unroll 1
+  for (const ProductRecord& product : p.products) {
+    Product(product).fill(filler);
+#if ATTENTIONS
+    if (product.then == kAttention && !shared.scratch.faulted)
+      Attention::fill(p.attentions[attentions++], start, filler);
+#endif
+#if DELTAS
+    if (product.then == kDelta) Delta::prefetch(p.deltas[deltas++], threadIdx.x % kWarp);
+#endif
+  }
+}
+
+DEVICE void work(const Params& p, Shared& shared, Exchange& exchange, int warp) {
+  const int lane = threadIdx.x % kWarp;
+  Scratch& scratch = shared.scratch;
+  Worker<Slots> worker = {shared.ring, warp, lane};
+  Stamps stamps(p, threadIdx.x == 0);
+  [[maybe_unused]] int attentions = 0, deltas = 0;
+  Product::Span start = Product(p.products[0]).first_span(tokens_of(p), warp, lane);
+#pragma unroll 1
+  for (int index = 0; index < PRODUCTS; ++index) {
+    const ProductRecord& product = p.products[index];
+    const auto look_ahead = [&] {
+      start = Product(p.products[smaller(index + 1, PRODUCTS - 1)]).first_span(tokens_of(p), warp, lane);
+    };
+    const Mixer then = product.then;
+    Product(product).work(worker, scratch.product, scratch.sums, exchange, start, look_ahead,
+                          [&] { stamps.has_inputs(); });
+    if (!Product::is_narrow(product)) stamps.next_phase();
+    if (then == kNoMixer) continue;
+#if ATTENTIONS
+    if (then == kAttention)
+      Attention::work(p.attentions[attentions++], scratch.starts[warp], worker, scratch.attention, exchange,
+                      scratch.faulted);
+#endif
+#if DELTAS
+    if (then == kDelta) Delta::work(p.deltas[deltas++], scratch.delta, exchange, warp, lane);
+#endif
+    stamps.is_done(), stamps.next_phase();
+  }
+}
+
+DEVICE void finish(const Params& p, Shared& shared, Exchange& exchange, int thread) {
+  Finisher<TOKENS, ACTIVATION> finisher(shared.scratch.sums, exchange, tokens_of(p), thread);
+  Stamps stamps(p, thread == 0);
+#pragma unroll 1
+  for (int index = 0; index < PRODUCTS; ++index) {
+    const ProductRecord& product = p.products[index];
+    finisher.finish(product);
+    if (!Product::is_narrow(product)) stamps.is_done(), stamps.next_phase();
+    if (product.then != kNoMixer) stamps.next_phase();
+    // These warps have time to spare, so one brings the table into the constant cache ahead of all who read it.
+    if (thread >= kFinishers - kWarp) {
+      preload(p.products[smaller(index + 12, PRODUCTS - 1)]);
+#if ATTENTIONS
+      if (product.then == kAttention) preload(p.attentions[smaller(index * ATTENTIONS / PRODUCTS + 3, ATTENTIONS - 1)]);
+#endif
+#if DELTAS
+      if (product.then == kDelta) preload(p.deltas[smaller(index * DELTAS / PRODUCTS + 3, DELTAS - 1)]);
+#endif
+    }
+  }
+}
+
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+NIBBLE_SHARED_BYTES(sizeof(Shared));
+NIBBLE_COOPERATIVE;
+
+NIBBLE_KERNEL(WORKERS + kWarp + kFinishers, 1) {
+  await_previous();
+  Shared& shared = *reinterpret_cast<Shared*>(pinned_shared_memory());
+  const int warp = shuffle(int(threadIdx.x) / kWarp, 0);
+  shared.ring.open();
+  if (threadIdx.x == WORKERS) {
+    shared.scratch.sums.open();
+    // Both sides of the ring must agree on this.
+    shared.scratch.faulted = p.exchange.timed_out.fault->raised;
+  }
+  sync_all();
+  Exchange exchange(p.exchange);
+  if (warp < kWorkerWarps) {
+    work(p, shared, exchange, warp);
+  } else if (warp > kWorkerWarps) {
+    finish(p, shared, exchange, threadIdx.x - WORKERS - kWarp);
+  } else {
+    fill(p, shared);
+  }
+  exchange.report();
+}

@@ -1,0 +1,93 @@
+"""The one-kernel step gives the bits of the chain of launches, and says when it does not run."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from nibble_models.shapes import SHAPES, Shape
+from support.compare import assert_same_bits
+from support.generation import Generation, Style, tokens
+from support.models import DECODERS
+from support.provider import REFUSED
+
+STEP = "decode_step_pf"
+# Slices of K that are uneven, and longer than a warp's span; blocks with several batches of tiles.
+WIDE = (Shape(2, 1280, 5504, 4, 1, 128, 1040, qk_norm=True, context=1024), {})
+
+
+def logits(nibble, folder, batch, chunks, style=Style.FIXED, **options):
+    session = nibble.open(folder, **options)
+    generation = Generation(session, folder, style, batch, capacity=sum(chunks) + 3)
+    return session, generation.feed(tokens(batch, sum(chunks)), chunks), generation.past()
+
+
+def check(nibble, folder, batch, chunks, style=Style.FIXED, **options):
+    session, got, cache = logits(nibble, folder, batch, chunks, style, **options)
+    chain, want, chain_cache = logits(nibble, folder, batch, chunks, style, persistent=0, **options)
+    short = sum(batch * chunk <= 8 for chunk in chunks)
+    assert session.stats["kernels"].get(STEP) == session.stats["persistent_steps"] == short, session.stats[
+        "chain_reasons"
+    ]
+    assert STEP not in chain.kernels()
+    assert_same_bits(got, want, "logits")
+    for name, rows in cache.items():
+        assert rows.tobytes() == chain_cache[name].tobytes(), name
+
+
+@pytest.mark.parametrize("name", DECODERS)
+@pytest.mark.parametrize("batch", [1, 3, 8])
+def test_single_tokens_have_the_chains_bits(nibble, seeded, name, batch):
+    shape, form = DECODERS[name]
+    check(nibble, seeded(shape, **form), batch, [1, 1, 17, 1, 1, 1])
+
+
+@pytest.mark.parametrize("batch", [1, 4, 7])
+def test_long_slices_have_the_chains_bits(nibble, seeded, batch):
+    check(nibble, seeded(WIDE[0]), batch, [1, 1])
+
+
+@pytest.mark.parametrize("invariant", [0, 1])
+def test_keys_that_several_blocks_share_have_the_chains_bits(nibble, seeded, invariant):
+    shape, form = DECODERS["llama-asymmetric-bf16"]
+    check(nibble, seeded(shape, **form), 1, [638, 1, 1, 1, 1], batch_invariant=invariant)
+
+
+@pytest.mark.parametrize(("batch", "count"), [(1, 4), (1, 7), (2, 3)])
+def test_several_tokens_of_a_sequence_have_the_chains_bits(nibble, seeded, batch, count):
+    shape, form = DECODERS["llama-asymmetric-bf16"]
+    # They lie across the end of a tile of keys.
+    check(nibble, seeded(shape, **form), batch, [count, 126 - count, count, count, 250, count])
+
+
+@pytest.mark.parametrize("style", [Style.GROWING_MASK, Style.PLAIN])
+def test_every_calling_style_takes_it(nibble, seeded, style):
+    shape, form = DECODERS["llama-asymmetric-bf16"]
+    check(nibble, seeded(shape, **form), 1, [12, 1, 1, 1, 1], style)
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_hybrid_has_the_chains_bits(nibble, seeded, batch):
+    check(nibble, seeded(replace(SHAPES["tiny-hybrid"], context=1024)), batch, [1, 9, 1, 1])
+
+
+@pytest.mark.parametrize("name", ["qwen35-int4-fp16", "qwen35-int4-fp16-gdn"])
+def test_a_hybrids_export_has_the_chains_bits(nibble, export, name):
+    check(nibble, export(name), 1, [1, 9, 1, 1])
+
+
+@pytest.mark.parametrize("fault", ["token", "length"])
+def test_a_bad_step_leaves_the_cache_alone(nibble, tiny, fault):
+    session = nibble.open(tiny)
+    generation = Generation(session, tiny, Style.GROWING_MASK, capacity=16)
+    generation.step(tokens(1, 12))
+    before = generation.past()
+    with pytest.raises(REFUSED, match="9999" if fault == "token" else "is 0"):
+        generation.step(np.array([[9999]])) if fault == "token" else generation.step(
+            tokens(1, 1), lengths=[0], width=13
+        )
+    assert {name: rows.tobytes() for name, rows in generation.past().items()} == {
+        name: rows.tobytes() for name, rows in before.items()
+    }
+    assert np.isfinite(generation.step(tokens(1, 1))).all()
+    assert session.stats["persistent_steps"] == 2
