@@ -1,23 +1,24 @@
-// Hopper's flash attention for many tokens, on `wgmma`. It follows prepare.cu, and treats all keys as one chunk.
+// Hopper's flash attention for many tokens, on `wgmma`. It follows prepare.cu.
 //
-// Parameters: those of variant.cuh for the cache and the softmax, with a head size of 64, 128 or 256; STAGES.
+// Parameters: those of variant.cuh for the cache and the softmax, with a head size of 64, 128 or 256; those of
+// prefill_ring.cuh. With CHUNK_TILES it gives the bits of the decode kernel; with 0 it treats all keys as one chunk.
 //
-// Blocks are persistent. One warp feeds tiles of keys and values through two rings. Two warpgroups hold 64 queries
+// Blocks are persistent. One warpgroup feeds tiles of keys and values through two rings. Two others hold 64 queries
 // each, and take turns on the tensor cores: while one multiplies, the other works out its softmax. The queries are in
 // registers, unless the head is so wide that its sums need those.
-#include "attention/prefill_work.cuh"
-#include "attention/variant.cuh"
-#include "ptx/copy.cuh"
+#include "attention/prefill_ring.cuh"
+#include "ptx/predicated.cuh"
 #include "ptx/wgmma_shared.cuh"
 
-// The weights' total is taken before they are rounded, so a mean of fp16's largest values can come out just above them.
+// Without chunks the weights' total is taken before they are rounded, so a mean of fp16's largest values can come out
+// just above them.
 DEVICE float in_range(float mean) {
   constexpr float kLargest = 65504;
-  return kSame<T, f16> && fabsf(mean) < 2 * kLargest ? fminf(fmaxf(mean, -kLargest), kLargest) : mean;
+  return kSame<T, f16> && !kChunked && fabsf(mean) < 2 * kLargest ? fminf(fmaxf(mean, -kLargest), kLargest) : mean;
 }
 
 struct Params {
-  TensorMap keys, values;  // see `copy_rows`
+  TensorMap keys, values;  // see prefill_ring.cuh
   Problem<Variant> problem;
   Scoring<Variant> scoring;
   const T* queries;  // both [batch, tokens, heads, head size]
@@ -27,24 +28,24 @@ struct Params {
   int most_runs;
 };
 
-constexpr int kKeys = KEYS, kWarps = 8, kQueries = 16 * kWarps, kThreads = kWarps * kWarp + kWarpgroup,
-              kStages = STAGES;
-constexpr int kPanels = kHead / 64, kPanelBytes = kKeys * 128, kHeadSteps = kHead / 16, kKeySteps = kKeys / 16;
+constexpr int kQueries = 16 * kWarps, kConsumers = kWarps * kWarp, kThreads = kConsumers + kWarpgroup;
+constexpr int kHeadSteps = kHead / 16, kKeySteps = kKeys / 16;
 [[maybe_unused]] constexpr int kZeroedBarrier = 1, kTurnBarriers = 2,
                                kQueryBarriers = 4;  // the last two for each warpgroup
 constexpr bool kWide = kHead > 128;
 constexpr int kPartSums = smaller(kHead, 128) / 2;  // of one instruction
 
 struct Shared {
-  u8 tiles[2][kStages][kPanels][kPanelBytes];  // keys, then values
+  Tiles tiles;
 #if HEAD > 128
   Vector queries[2][kPanels][64][8];
 #endif
-  Barrier full[2][kStages], empty[2][kStages];
+#if CHUNK_TILES
+  Vector ones[64];                           // a B operand of 8 columns
+  Float4 merged[kHead / 8 + 1][kConsumers];  // each thread's sums of the earlier chunks; last its maxima and totals
+#endif
+  Ring ring;
 };
-enum Side { kKeySide, kValueSide };
-
-using Task = PrefillTask<Variant>;
 
 // The block's task in this round, if any. Long runs come first, and rounds alternate in direction to even the load.
 DEVICE bool find_task(Task& task, const Params& p, int round) {
@@ -56,52 +57,11 @@ DEVICE bool find_task(Task& task, const Params& p, int round) {
   return true;
 }
 
-// Starts copying a tile. The map has the axes [sequences or blocks x KV heads, their rows, head size], or for
-// token-major blocks [blocks, their rows, KV heads x head size]. One copy moves 64 channels of a tile, or of a block if
-// that is less.
-template <class V>
-DEVICE void copy_rows(u8 (&panels)[kPanels][kPanelBytes], const TensorMap& map, Barrier* full,
-                      const Problem<V>& problem, const PrefillTask<V>& task, int kv_head, int tile) {
-  const auto copy = [&](int first, int x, int y, int z) {
-#pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel)
-      copy_tile(panels[panel] + first * 128, map, full, lasting_policy(), x + panel * 64, y, z);
-  };
-  if constexpr (kIsPaged<V>) {
-#pragma unroll 1
-    for (int first = 0; first < kKeys; first += 1 << problem.block_shift) {
-      // Past the sequence's end its last block comes again, whose rows are masked there. Before the blocks that it
-      // still holds, block -1 lies outside the map and gives zeros.
-      const int row = tile * kKeys + first;
-      const int block = row < problem.first_held(task.span)
-                            ? -1
-                            : problem.block_of(task.sequence, smaller(row, task.span.length - 1));
-      if constexpr (V::kLayout == Layout::TokenMajor) {
-        copy(first, kv_head * kHead, problem.within_block(row), block);
-      } else {
-        copy(first, 0, problem.within_block(row), block * problem.kv_heads + kv_head);
-      }
-    }
-  } else {
-    copy(0, 0, tile * kKeys, task.sequence * problem.kv_heads + kv_head);
-  }
-}
-
 DEVICE void feed(const Params& p, Shared& shared) {
-  Slot<kStages> slot;
+  Feeder feeder = {shared.tiles, shared.ring};
   Task task;
-  for (int round = 0; find_task(task, p, round); ++round) {
-    const int kv_head = task.head / p.problem.group;
-    for (int tile = task.tiles.begin; tile < task.tiles.end; ++tile, slot.advance()) {
-#pragma unroll
-      for (int side = kKeySide; side <= kValueSide; ++side) {
-        Barrier* full = &shared.full[side][slot.index];
-        barrier_await(&shared.empty[side][slot.index], slot.parity ^ 1);
-        barrier_arrive_expecting(full, kPanels * kPanelBytes);
-        copy_rows(shared.tiles[side][slot.index], side ? p.values : p.keys, full, p.problem, task, kv_head, tile);
-      }
-    }
-  }
+  for (int round = 0; find_task(task, p, round); ++round) feeder.feed(p.problem, task, p.keys, p.values);
+  feeder.drain();
 }
 
 // One thread's part of a task: queries g and g + 8 of its warp.
@@ -111,26 +71,37 @@ struct Consumer {
   Slot<kStages> key_slot, value_slot;
   u32 queries[kWide ? 1 : kHeadSteps][4], weights[kKeySteps][4];
   float scores[kKeys / 2], sums[kHead / 2];
-  float maximum[2], totals[2], factors[2];
+  float maximum[2], factors[2];
+  // At 0 and 2, as in a fragment. With chunks the tensor cores add up the rounded weights. Otherwise each lane adds its
+  // own before they are rounded.
+  float totals[4];
 
   DEVICE void await_turn() const { named_sync(kTurnBarriers + group, 2 * kWarpgroup); }
   DEVICE void pass_turn() const { named_arrive(kTurnBarriers + 1 - group, 2 * kWarpgroup); }
 
   DEVICE void release(Side side, Slot<kStages>& slot) const {
-    if (lane == 0) barrier_arrive(&shared.empty[side][slot.index]);
+    shared.ring.release(side, slot.index, lane);
     slot.advance();
   }
 
-  DEVICE void await_keys() const { barrier_await(&shared.full[kKeySide][key_slot.index], key_slot.parity); }
+  DEVICE void await_tile(Side side, const Slot<kStages>& slot) const {
+    barrier_await(&shared.ring.full[side][slot.index], slot.parity);
+    if constexpr (kChunked) fence_async();
+  }
+
+  DEVICE void await_keys() const { await_tile(kKeySide, key_slot); }
 
   // Rows past the sequence's end may hold NaN, which a zero weight would not hide. `rows` of the tile are real.
-  DEVICE void await_values(int rows) const {
-    barrier_await(&shared.full[kValueSide][value_slot.index], value_slot.parity);
+  // With chunks the feeders have put zeros there.
+  DEVICE void await_values([[maybe_unused]] int rows) const {
+    await_tile(kValueSide, value_slot);
+#if !CHUNK_TILES
     if (rows >= kKeys) return;
     for (int i = larger(rows, 0) * 8 + threadIdx.x; i < kKeys * 8; i += 2 * kWarpgroup)
       for (auto& panel : shared.tiles[kValueSide][value_slot.index]) reinterpret_cast<Vector*>(panel)[i] = Vector{};
     fence_async();
     named_sync(kZeroedBarrier, 2 * kWarpgroup);
+#endif
   }
 
   DEVICE void start_scores() {
@@ -158,6 +129,9 @@ struct Consumer {
       for (int first = 0; first < kHead / 2; first += kPartSums)
         wgmma<T, true>(reinterpret_cast<float (&)[kPartSums]>(sums[first]), weights[step],
                        values + (first / 32 * kPanelBytes + step * 16 * 128) / 16, true);
+#if CHUNK_TILES
+      wgmma<T>(totals, weights[step], swizzled_matrix(shared.ones), true);
+#endif
     }
     wgmma_commit();
   }
@@ -169,17 +143,20 @@ struct Consumer {
     release(kKeySide, key_slot);
 #pragma unroll
     for (float& score : scores) score = scoring.capped(score);
+    const int first = first_key + key_in_row(lane % 4 * 2);
     if constexpr (Variant::kBiased) {
+      // From a score to that of the next key.
+      constexpr int kNext = kChunked ? 4 : 1;
 #pragma unroll
-      for (int i = 0; i < kKeys / 2; i += 2) {
-        const int q = i / 2 % 2, key = first_key + i / 4 * 8 + lane % 4 * 2;
-        scoring.bias.add(scores[i], scores[i + 1], bias_rows[q], key, seen[q]);
+      for (int i = 0; i < kKeys / 2; ++i) {
+        const int q = i / 2 % 2, key = first + key_in_row(i / 4 * 8 + i % 2);
+        if (i / kNext % 2 == 0) scoring.bias.add(scores[i], scores[i + kNext], bias_rows[q], key, seen[q]);
       }
     }
     if (!whole) {
 #pragma unroll
       for (int i = 0; i < kKeys / 2; ++i) {
-        const int first = first_key + lane % 4 * 2, at = i / 4 * 8 + i % 2;
+        const int at = key_in_row(i / 4 * 8 + i % 2);
         if (at < seen[i / 2 % 2].begin - first || at >= seen[i / 2 % 2].end - first) scores[i] = masked();
       }
     }
@@ -191,7 +168,7 @@ struct Consumer {
       best[0] = fmaxf(best[0], best[1]);
       best[0] = fmaxf(best[0], shuffle_xor(best[0], 1));
       factors[q] = scoring.raise(maximum[q], fmaxf(best[0], shuffle_xor(best[0], 2)));
-      totals[q] *= factors[q];
+      if constexpr (!kChunked) totals[2 * q] *= factors[q];
     }
     scoring.is_huge(maximum[0]) || scoring.is_huge(maximum[1]) ? exponentiate<true>(scoring)
                                                                : exponentiate<false>(scoring);
@@ -203,21 +180,62 @@ struct Consumer {
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i) {
       scores[i] = scoring.weight<kMayBeHuge>(scores[i], maximum[i / 2 % 2]);
-      totals[i / 2 % 2] += scores[i];
+      if constexpr (!kChunked) totals[i & 2] += scores[i];
     }
   }
 
   // Needs the previous tile's sums finished.
   DEVICE void pack_and_rescale() {
-    pin(sums);
+    pin_sums();
 #pragma unroll
     for (int i = 0; i < kKeys / 4; ++i) weights[i / 4][i % 4] = pack_pair<T>(scores[2 * i], scores[2 * i + 1]);
 #pragma unroll
     for (int i = 0; i < kHead / 2; ++i) sums[i] *= factors[i / 2 % 2];
+    if constexpr (kChunked) totals[0] *= factors[0], totals[2] *= factors[1];
 #pragma unroll
     for (auto& fragment : weights) pin(fragment);
-    pin(sums);
+    pin_sums();
   }
+
+  DEVICE void pin_sums() {
+    pin(sums);
+    if constexpr (kChunked) pin(totals);
+  }
+
+  DEVICE void clear_sums() {
+#pragma unroll
+    for (float& sum : sums) sum = 0;
+#pragma unroll
+    for (float& total : totals) total = 0;
+  }
+
+#if CHUNK_TILES
+  // Merges the earlier chunks, if there are any, into the finished sums of one whose maxima are `own`.
+  DEVICE void merge_earlier(float (&own)[2], bool any) {
+    pin_sums();
+    Float4 state = {{kNoMaximum, kNoMaximum, 0, 0}};
+    if (any) state = shared.merged[kHead / 8][threadIdx.x];
+    const Merge merges[2] = {{state.at[0], own[0]}, {state.at[1], own[1]}};
+#pragma unroll
+    for (int q = 0; q < 2; ++q) own[q] = state.at[q], totals[2 * q] = merges[q](state.at[2 + q], totals[2 * q]);
+#pragma unroll
+    for (int i = 0; i < kHead / 8; ++i) {
+      Float4 earlier = {};
+      if (any) earlier = shared.merged[i][threadIdx.x];
+#pragma unroll
+      for (int c = 0; c < 4; ++c) sums[4 * i + c] = merges[c / 2](earlier.at[c], sums[4 * i + c]);
+    }
+  }
+
+  // Makes the sums those of the earlier chunks, and starts afresh.
+  DEVICE void set_aside(const float (&own)[2]) {
+    shared.merged[kHead / 8][threadIdx.x] = {{own[0], own[1], totals[0], totals[2]}};
+#pragma unroll
+    for (int i = 0; i < kHead / 8; ++i)
+      shared.merged[i][threadIdx.x] = {{sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]}};
+    clear_sums();
+  }
+#endif
 
 #if HEAD > 128
   // A warp copies its 16 rows, swizzled as a tensor map would.
@@ -239,21 +257,31 @@ struct Consumer {
   }
 #endif
 
-  DEVICE void run(const Params& p, const Task& task, int warp) {
-    const Problem<Variant>& problem = p.problem;
-    const int token = task.first_token + warp * 16 + lane / 4, heads = problem.heads();
-    const auto offset = [&](int q) {
-      return (problem.token_row(task.sequence, task.span, token + 8 * q) * heads + task.head) * kHead + lane % 4 * 2;
-    };
+  // Of the lane's first channel of query q, in the queries and the output.
+  DEVICE i64 offset(const Problem<Variant>& problem, const Task& task, int warp, int q) const {
+    const int token = task.first_token + warp * 16 + lane / 4 + 8 * q;
+    return (problem.token_row(task.sequence, task.span, token) * problem.heads() + task.head) * kHead + lane % 4 * 2;
+  }
+
+  // Needs the previous task's scores finished.
+  DEVICE void load_queries(const Params& p, const Task& task, int warp) {
 #if HEAD > 128
     stage_queries(p, task, warp);
 #else
+    const int left = p.problem.tokens_of(task.span) - (task.first_token + warp * 16 + lane / 4);
 #pragma unroll
     for (int i = 0; i < 4 * kHeadSteps; ++i) {
-      const u32* from = reinterpret_cast<const u32*>(p.queries + offset(i % 2));
-      queries[i / 4][i % 4] = token + i % 2 * 8 < problem.tokens_of(task.span) ? from[i / 2 * 4] : 0;
+      const u32* from = reinterpret_cast<const u32*>(p.queries + offset(p.problem, task, warp, i % 2));
+      queries[i / 4][i % 4] = load_if(i % 2 * 8 < left, from + i / 2 * 4);
     }
 #endif
+  }
+
+  // Starts with the task's queries loaded. `meanwhile` runs once they are no longer needed.
+  template <class Meanwhile>
+  DEVICE void run(const Params& p, const Task task, int warp, Meanwhile meanwhile) {
+    const Problem<Variant>& problem = p.problem;
+    const int token = task.first_token + warp * 16 + lane / 4;
     const Range seen[2] = {visible(problem, task.span, token), visible(problem, task.span, token + 8)};
     const Range by_all = {visible(problem, task.span, task.first_token + warp * 16 + 15).begin,
                           visible(problem, task.span, task.first_token + warp * 16).end};
@@ -264,9 +292,8 @@ struct Consumer {
       softmax(p.scoring, seen, bias_rows, tile * kKeys,
               by_all.begin <= tile * kKeys && (tile + 1) * kKeys <= by_all.end);
     };
-#pragma unroll
-    for (float& sum : sums) sum = 0;
-    maximum[0] = maximum[1] = kNoMaximum, totals[0] = totals[1] = 0;
+    clear_sums();
+    maximum[0] = maximum[1] = kNoMaximum;
 #pragma unroll
     for (auto& fragment : queries)
       if (!kWide) pin(fragment);
@@ -287,30 +314,43 @@ struct Consumer {
       start_sums();
       pass_turn();
       wgmma_await<1>();
+#if CHUNK_TILES
+      float ended[2] = {maximum[0], maximum[1]};
+      const bool starts_chunk = u32(tile) % kChunkTiles == 0;
+      if (starts_chunk) maximum[0] = maximum[1] = kNoMaximum;
+#endif
       weigh(tile);
       // This wait's loop also keeps the assembler from moving the next line above the softmax.
       if (tile + 1 < task.tiles.end) await_keys();
       wgmma_await<0>();
       release(kValueSide, value_slot);
+#if CHUNK_TILES
+      if (starts_chunk) merge_earlier(ended, tile - task.tiles.begin > kChunkTiles), set_aside(ended);
+#endif
       pack_and_rescale();
     }
     await_values(task.span.length - (task.tiles.end - 1) * kKeys);
     start_sums();
+    meanwhile();
     wgmma_await<0>();
-    pin(sums);
+    pin_sums();
     release(kValueSide, value_slot);
+#if CHUNK_TILES
+    merge_earlier(maximum, u32(task.tiles.end - 1) / kChunkTiles > u32(task.tiles.begin) / kChunkTiles);
+#endif
 
 #pragma unroll
     for (int q = 0; q < 2; ++q) {
-      totals[q] += shuffle_xor(totals[q], 1);
-      totals[q] += shuffle_xor(totals[q], 2);
+      float total = totals[2 * q];
+      if constexpr (!kChunked) total += shuffle_xor(total, 1), total += shuffle_xor(total, 2);
       if (token + 8 * q >= problem.tokens_of(task.span)) continue;
+      const i64 at = offset(problem, task, warp, q);
       if constexpr (Variant::kReports)
-        if (lane % 4 == 0) p.reports[offset(q) / kHead] = {maximum[q], totals[q]};
-      const float normalizer = p.scoring.normalizer(maximum[q], totals[q], task.head);
+        if (lane % 4 == 0) p.reports[at / kHead] = {maximum[q], total};
+      const float normalizer = p.scoring.normalizer(maximum[q], total, task.head);
 #pragma unroll
       for (int i = 0; i < kHead / 8; ++i)
-        reinterpret_cast<u32*>(p.y + offset(q))[i * 4] =
+        reinterpret_cast<u32*>(p.y + at)[i * 4] =
             pack_pair<T>(in_range(sums[4 * i + 2 * q] * normalizer), in_range(sums[4 * i + 2 * q + 1] * normalizer));
     }
   }
@@ -321,25 +361,31 @@ NIBBLE_SHARED_BYTES(sizeof(Shared));
 NIBBLE_KERNEL(kThreads, 1) {
   const int warp = shuffle(int(threadIdx.x) / kWarp, 0);
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
-  if (threadIdx.x < 2 * kStages) {
-    barrier_init(&shared.full[threadIdx.x % 2][threadIdx.x / 2], 1);
-    barrier_init(&shared.empty[threadIdx.x % 2][threadIdx.x / 2], kWarps);
-    fence_async();
-  }
-  sync_block();
+  shared.ring.open();
+#if CHUNK_TILES
+  if (threadIdx.x < 64) shared.ones[threadIdx.x] = {{kOnes<T>, kOnes<T>, kOnes<T>, kOnes<T>}}, fence_async();
+#endif
+  kCluster > 1 ? sync_cluster() : sync_block();
   release_next();
   await_previous();
   if (p.problem.fault->raised) return;
 
   if (warp >= kWarps) {
     shrink_registers<24>();
-    if (warp == kWarps && elect_one()) feed(p, shared);
+    if (kChunked || (warp == kWarps && elect_one())) feed(p, shared);
   } else {
     grow_registers<240>();
     Consumer consumer = {shared, warp / 4, int(threadIdx.x % kWarp)};
     if (consumer.group == 1) consumer.pass_turn();
-    Task task;
-    for (int round = 0; find_task(task, p, round); ++round) consumer.run(p, task, warp);
+    // A task's queries are on their way while the one before it ends.
+    Task next;
+    int round = 0;
+    bool has_next;
+    const auto look_ahead = [&] {
+      has_next = find_task(next, p, round++);
+      if (has_next) consumer.load_queries(p, next, warp);
+    };
+    for (look_ahead(); has_next;) consumer.run(p, next, warp, look_ahead);
     if (consumer.group == 0) consumer.await_turn();
   }
 }

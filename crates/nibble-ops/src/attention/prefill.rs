@@ -10,7 +10,8 @@ use crate::strided::blocks;
 use crate::{Call, Place, Planner, Target};
 
 fn takes_wgmma(target: &Target, head_size: usize) -> bool {
-    target.warpgroup_mma && !target.batch_invariant && matches!(head_size, 64 | 128 | 256)
+    // The widest heads leave no shared memory for the merged chunks of the fixed order.
+    target.warpgroup_mma && (matches!(head_size, 64 | 128) || head_size == 256 && !target.batch_invariant)
 }
 
 /// The queries that a block takes at once, where the kernel sees heads of this size.
@@ -52,7 +53,8 @@ pub(super) fn plan_part(
             .writes_vectors("reports", part.map(|part| part.reports))
     };
     let kernel = |source, name| {
-        let kernel = problem.with_softmax(problem.kernel(source, name));
+        let chunk_tiles = if target.batch_invariant { CHUNK_TILES } else { 0 };
+        let kernel = problem.with_softmax(problem.kernel(source, name)).with("CHUNK_TILES", chunk_tiles);
         match part {
             Some(Part { lag, .. }) => kernel.with("LAG", lag).with("REPORTS", true),
             None => kernel,
@@ -60,7 +62,12 @@ pub(super) fn plan_part(
     };
     if takes_wgmma(target, problem.head_size) {
         let kernel = kernel("attention/prefill_wgmma.cu", "attention_prefill_wgmma");
-        let kernel = kernel.with("STAGES", if problem.head_size > 128 { 2 } else { 3 });
+        let is_cramped = problem.head_size > if target.batch_invariant { 64 } else { 128 };
+        // Neighbouring blocks take neighbouring heads, and can fetch the keys together if those share them.
+        let pairs = !target.batch_invariant
+            && problem.settings.group().is_multiple_of(2)
+            && target.multiprocessors.is_multiple_of(2);
+        let kernel = kernel.with("STAGES", if is_cramped { 2 } else { 3 }).with("CLUSTER", 1 + usize::from(pairs));
         let call = Call::new(kernel, [blocks(heads * runs, 1)?.min(target.multiprocessors), 1, 1], 384)
             .tensor_map("keys", problem.caches[0], cache_map(problem))
             .tensor_map("values", problem.caches[1], cache_map(problem));
@@ -68,9 +75,7 @@ pub(super) fn plan_part(
         return Ok(());
     }
     ensure!(runs <= 65535, "a step has {} tokens, which is more than 65535 runs of {run_tokens}", problem.tokens);
-    let kernel = kernel("attention/prefill.cu", "attention_prefill")
-        .with("WARPS", run_tokens / 16)
-        .with("CHUNK_TILES", if target.batch_invariant { CHUNK_TILES } else { 0 });
+    let kernel = kernel("attention/prefill.cu", "attention_prefill").with("WARPS", run_tokens / 16);
     planner.launch(with_arguments(Call::new(kernel, [heads, runs, 1], 2 * run_tokens)));
     Ok(())
 }
