@@ -1,5 +1,5 @@
 // The middle of a DeltaNet layer (hybrid/step_head.cuh) as a phase. A head's whole state fits the workers' registers,
-// so it does not pass through the ring: the filling thread asks for it in L2, and the workers load it before they wait.
+// so it does not pass through the ring: the filler asks for it in L2, and the workers load it before they wait.
 #pragma once
 
 #include "hybrid/step_head.cuh"

@@ -6,7 +6,7 @@
 #include "persistent/exchange.cuh"
 #include "persistent/record.cuh"
 #include "persistent/ring.cuh"
-#include "ptx/handover.cuh"
+#include "ptx/meeting.cuh"
 
 constexpr int kFinisherWarps = 3, kFinishers = kFinisherWarps * kWarp;
 
@@ -18,7 +18,8 @@ struct BatchSums {
   // By slice, by the even or odd row of a pair, and by (tile, token, pair). Were a pair's rows stored together, the
   // assembler would move them to and fro in the workers' loop.
   float all[kMostSlices][2][kTiles * kTokens * 8];
-  Handover<WORKERS, kFinishers> complete;
+  // The workers need not wait here, but compute-sanitizer takes a mere arrival of their warps for a race.
+  Meeting<WORKERS + kFinishers> complete;
   Barrier taken;
 
   // One thread does this, and all must meet before any use.
@@ -32,10 +33,10 @@ struct BatchSums {
     each_sum(tile, slice, lane, [&](int i, float& stored) { stored = sums[i]; });
   }
   DEVICE void await_room(u32 batch) { barrier_await(&taken, (batch + 1) % 2); }
-  DEVICE void hand_over() { complete.give(); }
+  DEVICE void hand_over(u32 batch) { complete.attend(batch); }
 
   // The finishers'.
-  DEVICE void await(u32 batch) { complete.take(batch); }
+  DEVICE void await(u32 batch) { complete.attend(batch); }
   DEVICE Float2 total(int index) const {
     Float2 total = {0, 0};
 #pragma unroll

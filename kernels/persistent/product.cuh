@@ -112,7 +112,7 @@ class ProductPhase {
           multiply<kGroup>(worker, turn, x, sums, {tile, batch.size()});
       }
       if (next == 0) {
-        sums.hand_over(), ++worker.batches;
+        sums.hand_over(worker.batches++);
         batch = batch_at(batch.end);
         if (!batch.size()) return;
       }
