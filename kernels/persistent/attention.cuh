@@ -117,7 +117,7 @@ class AttentionPhase {
     }
 
     DEVICE void release() {
-      if (worker.warp < pieces && worker.lane == 0) worker.ring.release(worker.next.after(worker.warp), kWorkerWarps);
+      if (worker.warp < pieces) worker.ring.release(worker.next.after(worker.warp), kWorkerWarps);
       worker.next = worker.next.after(pieces);
     }
   };

@@ -6,7 +6,6 @@
 #include "persistent/exchange.cuh"
 #include "persistent/record.cuh"
 #include "persistent/ring.cuh"
-#include "ptx/meeting.cuh"
 
 constexpr int kFinisherWarps = 3, kFinishers = kFinisherWarps * kWarp;
 
@@ -18,12 +17,10 @@ struct BatchSums {
   // By slice, by the even or odd row of a pair, and by (tile, token, pair). Were a pair's rows stored together, the
   // assembler would move them to and fro in the workers' loop.
   float all[kMostSlices][2][kTiles * kTokens * 8];
-  // The workers need not wait here, but compute-sanitizer takes a mere arrival of their warps for a race.
-  Meeting<WORKERS + kFinishers> complete;
-  Barrier taken;
+  Barrier complete, taken;
 
   // One thread does this, and all must meet before any use.
-  DEVICE void open() { complete.open(), barrier_init(&taken, kFinishers); }
+  DEVICE void open() { barrier_init(&complete, WORKERS + kFinishers), barrier_init(&taken, kFinishers); }
 
   // The workers' side.
   DEVICE void load(float (&sums)[4], int tile, int slice, int lane) {
@@ -33,10 +30,10 @@ struct BatchSums {
     each_sum(tile, slice, lane, [&](int i, float& stored) { stored = sums[i]; });
   }
   DEVICE void await_room(u32 batch) { barrier_await(&taken, (batch + 1) % 2); }
-  DEVICE void hand_over(u32 batch) { complete.attend(batch); }
+  DEVICE void hand_over(u32 batch) { meet(batch); }
 
   // The finishers'.
-  DEVICE void await(u32 batch) { complete.attend(batch); }
+  DEVICE void await(u32 batch) { meet(batch); }
   DEVICE Float2 total(int index) const {
     Float2 total = {0, 0};
 #pragma unroll
@@ -46,6 +43,8 @@ struct BatchSums {
   DEVICE void give_back() { barrier_arrive(&taken); }
 
  private:
+  DEVICE void meet(u32 batch) { barrier_arrive(&complete), barrier_await(&complete, batch % 2); }
+
   // Of the fragment c of ptx/mma.cuh.
   template <class Visit>
   DEVICE void each_sum(int tile, int slice, int lane, Visit visit) {

@@ -259,8 +259,7 @@ class ProductPhase {
     for (int i = 0; i < kGroup; ++i) all.store(sums[i], tiles.begin + i, worker.warp, worker.lane);
     sync_warp();
 #pragma unroll
-    for (int i = 0; i < kGroup; ++i)
-      if (worker.lane == 0) worker.ring.release(held[i], turn.pieces);
+    for (int i = 0; i < kGroup; ++i) worker.ring.release(held[i], turn.pieces);
   }
 
   const ProductRecord& p;

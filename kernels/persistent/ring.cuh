@@ -48,7 +48,7 @@ struct Ring {
   DEVICE void open() {
     if (threadIdx.x >= kSlots) return;
     barrier_init(landed + threadIdx.x, 1);
-    barrier_init(released + threadIdx.x, kWorkerWarps);
+    barrier_init(released + threadIdx.x, WORKERS);
     fence_async();
   }
 
@@ -57,8 +57,8 @@ struct Ring {
     return slots[piece.slot];
   }
 
-  // A slot is free once the `shares` of its releases add up to kWorkerWarps. The loads from it must have ended: the
-  // copy engine does not queue behind them.
+  // All lanes of a warp call this. A slot is free once the `shares` of its warps add up to kWorkerWarps. The loads from
+  // it must have ended: the copy engine does not queue behind them.
   DEVICE void release(Position piece, u32 shares) { barrier_arrive_times(released + piece.slot, shares); }
 };
 
