@@ -101,3 +101,6 @@ def test_profile_has_an_event_for_every_launch(nibble, tiny, tmp_path):
     phases = [event for event in events if event.get("cat") == "phase"]
     assert len(phases) == 5 * 11
     assert any(event["args"]["wait"] for event in phases)
+    # This launch moves ahead of the phases, and keeps its node.
+    nodes = {event["args"]["node"] for event in events if event["name"] == "attention_lengths"}
+    assert nodes == {phases[1]["args"]["node"]}

@@ -154,7 +154,7 @@ impl Binding {
             for template in planned.templates.iter().filter(|template| step.addresses.needs(template, step.plan)) {
                 let index = self.origins.len();
                 self.origins.push(Origin {
-                    node,
+                    node: template.moved_from.unwrap_or(node),
                     name: template.name,
                     traffic: template.traffic,
                     phases: template.phases.clone(),
@@ -336,6 +336,7 @@ mod tests {
                 unless_same: None,
                 name: NameId(0),
                 traffic: 0,
+                moved_from: None,
                 phases: None,
             };
             in_flight.admit(index == 0, &template, base)

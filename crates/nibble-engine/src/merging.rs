@@ -127,7 +127,7 @@ pub(crate) fn apply(
     for index in range {
         let node = &*nodes[index];
         let (kept, replaced) = node.templates.split_at(kept(node, &node.templates).len());
-        first.templates.extend_from_slice(kept);
+        first.templates.extend(kept.iter().map(|template| Template { moved_from: Some(index), ..template.clone() }));
         first.in_place.extend(&node.in_place);
         phases.extend(replaced.last().map(|main| PhaseOrigin { node: index, name: main.name, traffic: main.traffic }));
         nodes[index] = Arc::new(PlannedNode { buffers: node.buffers.clone(), ..PlannedNode::default() });
