@@ -24,7 +24,7 @@ def numbers(cells: list[str]) -> list[float]:
 
 
 def decode() -> None:
-    columns = table("Decode")
+    columns = table("Against the peer")
     cases = [f"{model}, {case}" for model, case in zip(columns["Model"], columns["Batch, prompt"], strict=True)]
     _, axes = plt.subplots(figsize=(8, 4.5), layout="constrained")
     for i, (name, color) in enumerate([("Peer, ms", PEER), ("Nibble, ms", NIBBLE), ("Limit, ms", OTHER)]):
