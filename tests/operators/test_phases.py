@@ -11,7 +11,7 @@ from support.case import Case, node
 from support.compare import MODEL_FACTOR, TOLERANCE, assert_close, assert_same_bits, bits
 from support.marks import slow
 from support.matmul import quantised
-from support.provider import REFUSED
+from support.provider import REFUSED, Bound
 from support.values import BF16, FP16, normal
 
 KERNELS = Path(__file__).parents[2] / "kernels"
@@ -109,6 +109,19 @@ def test_the_statistics_say_why_a_step_took_the_chain(nibble, tokens, layers, op
     [(given, steps)] = session.stats["chain_reasons"].items()
     assert reason in given
     assert (steps, session.stats["persistent_steps"], session.kernels("decode_step")) == (1, 0, set())
+
+
+def test_an_update_in_place_does_not_move_ahead_of_a_phase_that_reads_the_old_values(nibble):
+    case = stack(1)
+    case.feeds["old"], case.constants["one"] = normal(np.random.default_rng(5), FP16, 1, NARROW), np.array(1, FP16)
+    case.expected["new"] = case.feeds["old"] + 1
+    case.nodes[2].input[1], case.nodes[11].input[1] = "old", "new"
+    case.nodes.insert(3, node("Add", ["old", "one"], ["new"]))
+    session = nibble.open(case.model())
+    apart, in_place = session.run(case.feeds), Bound(session, case.feeds, {"new": "old"}).run()
+    for name, values in apart.items():
+        assert_same_bits(in_place[name], values, name)
+    assert (session.stats["persistent_steps"], session.stats["chain_reasons"]) == (1, {"two tensors share memory": 1})
 
 
 def test_a_node_that_is_no_phase_ends_a_run_and_is_named(nibble):
