@@ -103,13 +103,16 @@ compile-kernels: compile-tested compile-hopper
 compile-tested: build | $(VENV)/.dev-ready
 	$(COMPILE_KERNELS) --limit-per-source $(VARIANTS_PER_SOURCE) $(KERNEL_CACHE)
 
-# The most different of the variants that the planner picks on an H100, some of which only Hopper runs.
+# The most different of the variants that the planner picks on an H100, some of which only Hopper runs. NVRTC 12.1 is the
+# oldest that gets them all.
 compile-hopper: build | $(VENV)/.dev-ready
 	rm -rf target/hopper
 	mkdir -p target/hopper
 	$(VENV)/bin/python ci/planned_kernels.py $(EXAMPLES)/planned_kernels > target/hopper/list.json
 	$(COMPILE_KERNELS) --limit-per-source $(HOPPER_VARIANTS_PER_SOURCE) --out target/hopper target/hopper/list.json
 	$(VENV)/bin/python ci/check_wgmma.py $(VENV)/lib/python*/site-packages/nvidia/cu13/bin/nvdisasm target/hopper
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check --no-deps --target target/hopper/old nvidia-cuda-nvrtc-cu12==12.1.105
+	NVRTC_DYLIB_PATH=target/hopper/old/nvidia/cuda_nvrtc/lib $(COMPILE_KERNELS) --limit-per-source 2 target/hopper/list.json
 
 $(REAL_MODEL)/genai_config.json: | $(VENV)/.ready build
 	$(CHECKPOINT) distilbert/distilgpt2 $(REAL_MODEL) --revision 2290a62682d06624634c1f46a6ad5be0f47f38aa

@@ -204,6 +204,9 @@ class Decode {
   template <class Link>
   DEVICE static void write(const Params& p, const Cursor<V>& at, const State& state, const Shared& shared, int warp,
                            int lane) {
+    // Before NVRTC 12.4, `if constexpr` inside a generic lambda does not hide a member that is missing.
+    [[maybe_unused]] const float* value_scales = nullptr;
+    if constexpr (V::kFolded) value_scales = reinterpret_cast<const float*>(shared.scales[1]);
     // Calls visit(channel, sum) for the lane's sums of its i-th column.
     const auto each_sum = [&](int i, auto visit) {
 #pragma unroll
@@ -211,7 +214,7 @@ class Decode {
         const int channel = State::channel_at(j / 2, j % 2, warp, lane);
         float sum = state.sums[j / 2][i / 2][i % 2 + j % 2 * 2];
         if (kHead % (16 * kWarps) && channel >= kHead) continue;
-        if constexpr (V::kFolded) sum *= reinterpret_cast<const float*>(shared.scales[1])[channel];
+        if constexpr (V::kFolded) sum *= value_scales[channel];
         visit(channel, sum);
       }
     };

@@ -23,6 +23,8 @@ pub struct DeviceInfo {
     pub memory_bytes_per_ns: usize,
     /// Whether `wgmma` and tensor maps are available.
     pub warpgroup_mma: bool,
+    /// Whether `st.async` is, which NVRTC 12.0 lacks.
+    pub cluster_stores: bool,
     /// Whether a launch with a block for each multiprocessor may be cooperative, and have more than 4 KiB of parameters.
     pub cooperates: bool,
 }

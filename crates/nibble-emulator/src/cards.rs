@@ -53,6 +53,7 @@ pub fn presented() -> Result<DeviceInfo> {
         shared_per_multiprocessor: card.shared_kib << 10,
         memory_bytes_per_ns: card.memory_bytes_per_ns,
         warpgroup_mma: false,
+        cluster_stores: false,
         cooperates: multiprocessors <= MAX_WORKERS,
     })
 }

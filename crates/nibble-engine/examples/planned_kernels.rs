@@ -125,6 +125,7 @@ fn main() -> Result<()> {
         shared_per_multiprocessor: 228 << 10,
         memory_bytes_per_ns: 3352,
         warpgroup_mma: true,
+        cluster_stores: true,
         cooperates: true,
     };
     let options = Options::parse(info.arch, &given, &[])?.0;

@@ -165,6 +165,7 @@ impl Options {
             shared_per_multiprocessor: limit(device.shared_per_multiprocessor, PORTABLE_SHARED_PER_MULTIPROCESSOR),
             memory_bytes_per_ns: device.memory_bytes_per_ns,
             warpgroup_mma: device.warpgroup_mma && !self.portable,
+            cluster_stores: device.cluster_stores && !self.portable,
             prefetch: self.prefetch,
             persistent: self.needs_chain(device).is_none(),
             fusion: self.fusion,
@@ -184,7 +185,7 @@ impl Options {
             (!self.prefetch, "the option prefetch is off"),
             (!self.fusion, "the option fusion is off"),
             (self.arch != 90, "it needs sm_90"),
-            (!device.cooperates, "the device or its driver cannot run it"),
+            (!device.cooperates, "the device, its driver or NVRTC cannot run it"),
         ];
         reasons.into_iter().find_map(|(holds, reason)| holds.then_some(reason))
     }
@@ -391,6 +392,7 @@ mod tests {
             shared_per_multiprocessor: 228 << 10,
             memory_bytes_per_ns: 0,
             warpgroup_mma: true,
+            cluster_stores: true,
             cooperates: true,
         };
         let limits = |arch| {

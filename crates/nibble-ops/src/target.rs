@@ -33,6 +33,8 @@ pub struct Target {
     pub memory_bytes_per_ns: usize,
     /// Whether `wgmma` and tensor maps may be used.
     pub warpgroup_mma: bool,
+    /// Whether a block may store into another of its cluster by `st.async`.
+    pub cluster_stores: bool,
     pub prefetch: bool,
     /// Whether operators offer phases for the one-kernel step.
     pub persistent: bool,
@@ -56,6 +58,7 @@ impl Target {
         shared_per_multiprocessor: 100 << 10,
         memory_bytes_per_ns: 0,
         warpgroup_mma: false,
+        cluster_stores: false,
         prefetch: true,
         persistent: false,
         fusion: true,

@@ -51,7 +51,10 @@ impl CudaDevice {
                 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?
                 / 4_000_000,
             warpgroup_mma: summary.arch == 90,
-            cooperates: attribute(Attribute::CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH)? != 0 && version.at_least(12, 3),
+            cluster_stores: summary.arch == 90 && nvrtc.version.at_least(12, 1),
+            cooperates: attribute(Attribute::CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH)? != 0
+                && version.at_least(12, 3)
+                && nvrtc.version.at_least(12, 1),
         };
         let context = Context::new(device, version)?;
         let gpu = Gpu { context, info, kernels: Default::default(), products: Default::default() };

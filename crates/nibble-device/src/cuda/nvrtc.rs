@@ -23,7 +23,7 @@ const RECOMMENDED: Version = Version { major: 12, minor: 9 };
 
 pub struct Nvrtc {
     path: PathBuf,
-    version: Version,
+    pub(super) version: Version,
     /// Tells builds of one version apart.
     identity: String,
     archs: Vec<c_int>,

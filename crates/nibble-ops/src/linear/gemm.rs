@@ -168,7 +168,7 @@ impl Gemm {
         if let Some((gain, normalized)) = product.next_norm {
             // With few tokens, most multiprocessors would stand by while the others read the slices.
             let threads = row_threads(product.width);
-            let spreads = target.warpgroup_mma && threads == MOST_SLICES * 32 && 2 * tokens <= target.multiprocessors;
+            let spreads = target.cluster_stores && threads == MOST_SLICES * 32 && 2 * tokens <= target.multiprocessors;
             let cluster = if spreads { 4 } else { 1 };
             let kernel = product.kernel("linear/reduce_norm.cu", "sum_slices_norm");
             let kernel = kernel.with("SLICES", self.slices).with("CLUSTER", cluster);

@@ -98,6 +98,7 @@ impl<'a> Bench<'a> {
             shared_per_block: info.shared_per_block,
             shared_per_multiprocessor: info.shared_per_multiprocessor,
             warpgroup_mma: info.warpgroup_mma,
+            cluster_stores: info.cluster_stores,
             ..Target::SMALLEST
         };
         // Zeros would draw less power than real weights, and so run at a higher clock. Any pair of these is finite.

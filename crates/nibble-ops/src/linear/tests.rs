@@ -19,6 +19,7 @@ fn targets() -> impl Iterator<Item = Target> {
             shared_per_multiprocessor: (shared + 1) << 10,
             memory_bytes_per_ns: 3000,
             warpgroup_mma: arch == 90,
+            cluster_stores: arch == 90,
             batch_invariant,
             ..Target::SMALLEST
         })
