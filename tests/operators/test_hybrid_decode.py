@@ -165,6 +165,8 @@ def test_gated_attention_is_one_launch(each_arch, seeded, sizes, prompt):
     assert_same_outputs(fused, apart)
     in_layers = {"int4_gemv_splitk_pf": 4 * 4 + 1, "delta_step": 3, "attention_decode": 1}
     once = dict.fromkeys(["reduce_sum", "check_positions", "attention_lengths", "gather"], 1)
+    if "arch" not in each_arch.options:
+        once |= {"decode_step_clear": 1, "decode_step_pf": 1}
     assert {name: count for name, count in launches.items() if count} == in_layers | once
 
 
