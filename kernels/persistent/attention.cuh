@@ -112,7 +112,7 @@ class AttentionPhase {
       pieces = pieces_of(at, tile);
       if (worker.warp < pieces) worker.ring.await(worker.next.after(worker.warp));
       sync_block();
-      return {reinterpret_cast<const Vector*>(worker.ring.slots[worker.next.after(run / kPieceRuns).slot] +
+      return {reinterpret_cast<const Vector*>(worker.ring.slots[worker.next.after(run / kPieceRuns).index] +
                                               run_offset(run))};
     }
 

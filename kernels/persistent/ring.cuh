@@ -4,6 +4,7 @@
 //   | free | being read | landed | landed | in flight | in flight | free |
 #pragma once
 
+#include "common/slot.cuh"
 #include "ptx/bulk.cuh"
 #include "ptx/copy.cuh"
 
@@ -26,20 +27,7 @@ struct Ring {
   static constexpr int kReach = kSlots - kInFlight;
 
   // A place in the endless sequence of pieces.
-  struct Position {
-    int slot = 0;
-    u32 parity = 0;  // of the lap
-
-    DEVICE void advance() {
-      if (++slot == kSlots) slot = 0, parity ^= 1;
-    }
-
-    // `pieces` is at most kSlots.
-    DEVICE Position after(int pieces) const {
-      const bool wraps = slot + pieces >= kSlots;
-      return {slot + pieces - (wraps ? kSlots : 0), parity ^ wraps};
-    }
-  };
+  using Position = Slot<kSlots>;
 
   u8 slots[kSlots][kSlotBytes];
   Barrier landed[kSlots], released[kSlots];
@@ -53,13 +41,13 @@ struct Ring {
   }
 
   DEVICE const u8* await(Position piece) {
-    barrier_await(landed + piece.slot, piece.parity);
-    return slots[piece.slot];
+    barrier_await(landed + piece.index, piece.parity);
+    return slots[piece.index];
   }
 
   // All lanes of a warp call this. A slot is free once the `shares` of its warps add up to kWorkerWarps. The loads from
   // it must have ended: the copy engine does not queue behind them.
-  DEVICE void release(Position piece, u32 shares) { barrier_arrive_times(released + piece.slot, shares); }
+  DEVICE void release(Position piece, u32 shares) { barrier_arrive_times(released + piece.index, shares); }
 };
 
 // The filler's side: a whole warp, so that its arithmetic stays in uniform registers. It waits for room and for memory,
@@ -72,16 +60,16 @@ class Filler {
   // A piece is `begin`, a `copy` for each part of it, and `end`.
   DEVICE void begin() {
     // A wait for the lap before the first passes at once.
-    barrier_await(ring_.released + next_.slot, next_.parity ^ 1);
-    barrier_await(ring_.landed + oldest_.slot, oldest_.parity);
+    barrier_await(ring_.released + next_.index, next_.parity ^ 1);
+    barrier_await(ring_.landed + oldest_.index, oldest_.parity);
   }
   DEVICE void copy(u32 offset, const void* from, u32 bytes) {
     if (elect_one() && bytes)
-      copy_bulk(ring_.slots[next_.slot] + offset, from, bytes, ring_.landed + next_.slot, streaming_policy());
+      copy_bulk(ring_.slots[next_.index] + offset, from, bytes, ring_.landed + next_.index, streaming_policy());
   }
   DEVICE void end(u32 all_bytes) {
     sync_warp();
-    if (elect_one()) barrier_arrive_expecting(ring_.landed + next_.slot, all_bytes);
+    if (elect_one()) barrier_arrive_expecting(ring_.landed + next_.index, all_bytes);
     next_.advance(), oldest_.advance();
   }
 

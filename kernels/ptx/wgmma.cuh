@@ -1,23 +1,13 @@
 // Hopper's warpgroup matrix instructions and tensor-map copies (sm_90a). They have no host twins.
 #pragma once
 
+#include "common/slot.cuh"
 #include "ptx/bulk.cuh"
 
 constexpr int kWarpgroup = 128;
 
 struct alignas(64) TensorMap {
   u8 opaque[128];
-};
-
-// A position in a ring of stages, with the parity of its barriers' current phase.
-template <int kStages>
-struct Slot {
-  int index = 0;
-  u32 parity = 0;
-
-  DEVICE void advance() {
-    if (++index == kStages) index = 0, parity ^= 1;
-  }
 };
 
 DEVICE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
