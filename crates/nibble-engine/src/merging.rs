@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use anyhow::Result;
-use nibble_ops::{Arg, Buffer, Call, Merged, Phase, Run, Target};
+use nibble_ops::{Buffer, Call, Merged, Phase, Run, Target};
 use rustc_hash::FxHashMap;
 
 use crate::drafts::{Draft, PlannedNode};
@@ -34,17 +34,10 @@ impl Footprint for Template {
 
 impl Footprint for Call {
     fn named(&self) -> impl Iterator<Item = Buffer> {
-        self.args.iter().filter_map(|field| match field.arg {
-            Arg::Pointer { place, .. } => place.map(|place| place.buffer),
-            Arg::TensorMap { place, .. } => Some(place.buffer),
-            _ => None,
-        })
+        self.buffers().map(|(buffer, _)| buffer)
     }
     fn written(&self) -> impl Iterator<Item = Buffer> {
-        self.args.iter().filter_map(|field| match field.arg {
-            Arg::Pointer { place: Some(place), written: true, .. } => Some(place.buffer),
-            _ => None,
-        })
+        self.buffers().filter_map(|(buffer, written)| written.then_some(buffer))
     }
 }
 

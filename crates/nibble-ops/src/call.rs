@@ -70,6 +70,15 @@ impl Call {
         self.args.iter().find(|field| field.name == name).map(|field| &field.arg)
     }
 
+    /// Every buffer that it names, and whether it writes that.
+    pub fn buffers(&self) -> impl Iterator<Item = (Buffer, bool)> {
+        self.args.iter().filter_map(|field| match field.arg {
+            Arg::Pointer { place: Some(place), written, .. } => Some((place.buffer, written)),
+            Arg::TensorMap { place, .. } => Some((place.buffer, false)),
+            _ => None,
+        })
+    }
+
     /// The kernel as it is to be compiled: with assertions that its `Params` are this call's arguments.
     pub fn checked_kernel(&self) -> KernelSpec {
         KernelSpec { arguments: assertions(&self.args), ..self.kernel.clone() }

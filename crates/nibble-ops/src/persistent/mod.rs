@@ -6,7 +6,7 @@ mod run;
 use nibble_device::KernelSpec;
 
 pub use self::run::{Merged, Run};
-use crate::{Arg, Buffer, Call, Field, Place};
+use crate::{Buffer, Call, Place};
 
 /// The most tokens in such a step.
 pub(crate) const MOST_TOKENS: usize = 8;
@@ -90,9 +90,6 @@ impl Phase {
 
     /// Every buffer that it names, and whether it writes that.
     fn buffers(&self) -> impl Iterator<Item = (Buffer, bool)> {
-        self.records().flat_map(|(record, _)| &record.args).filter_map(|Field { arg, .. }| match *arg {
-            Arg::Pointer { place: Some(place), written, .. } => Some((place.buffer, written)),
-            _ => None,
-        })
+        self.records().flat_map(|(record, _)| record.buffers())
     }
 }
