@@ -110,7 +110,9 @@ fn calls(model: &Model, target: &Target, step: Step, head_size: usize) -> Option
 fn head_size(model: &Model, target: &Target) -> Option<usize> {
     model.argument_names[..model.inputs.len()].iter().find(|name| TOKEN_INPUTS.contains(&name.as_str()))?;
     let first = Step { batch: 1, tokens: 1, capacity: 256 };
-    (8..=512).step_by(8).find(|&size| calls(model, target, first, size).is_some())
+    (8..=512)
+        .step_by(8)
+        .find(|&size| key(model, first, size).is_some_and(|key| plan::drafts(model, &key, target).is_ok()))
 }
 
 /// Products choose their kernels by the step's tokens in all, and attention by those of a sequence and by the batch.
