@@ -13,7 +13,7 @@ from support.provider import REFUSED
 
 STEP = "decode_step_pf"
 # Slices of K that are uneven, and longer than a warp's span; blocks with several batches of tiles.
-WIDE = (Shape(2, 1280, 5504, 4, 1, 128, 1040, qk_norm=True, context=1024), {})
+WIDE = Shape(2, 1280, 5504, 4, 1, 128, 1040, qk_norm=True, context=1024)
 
 
 def logits(nibble, folder, batch, chunks, style=Style.FIXED, **options):
@@ -44,7 +44,7 @@ def test_single_tokens_have_the_chains_bits(nibble, seeded, name, batch):
 
 @pytest.mark.parametrize("batch", [1, 4, 7])
 def test_long_slices_have_the_chains_bits(nibble, seeded, batch):
-    check(nibble, seeded(WIDE[0]), batch, [1, 1])
+    check(nibble, seeded(WIDE), batch, [1, 1])
 
 
 @pytest.mark.parametrize("invariant", [0, 1])
