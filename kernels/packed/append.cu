@@ -5,6 +5,8 @@
 // After a fault it writes nothing.
 #include "packed/encode.cuh"
 
+using namespace packed;
+
 struct Params {
   Problem<Variant> problem;
   Projections<T> in;

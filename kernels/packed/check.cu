@@ -7,6 +7,8 @@
 // first, so only the oldest that the step reads is compared.
 #include "packed/recent.cuh"
 
+using namespace packed;
+
 struct Params {
   const Span* spans;
   const u8* keys;        // [batch, KV heads, cache rows, row]

@@ -16,6 +16,8 @@
 #include "packed/fragments.cuh"
 #include "packed/recent.cuh"
 
+namespace packed {
+
 constexpr int kExactStrip = 16, kFirstRows = -1;
 
 // A lane takes a quarter of a key's channels and an eighth of a value's, in pieces (fragments.cuh).
@@ -32,40 +34,67 @@ DEVICE Range exact_strip(int strip) {
 }
 DEVICE int strip_of(int position) { return (position + kExactStrip - kFirst) / kExactStrip - 1; }
 
-// A strip as the left operands of its products. Lane 4 g + t has its pieces of the keys of rows g and g + 8, and of the
-// values of rows t + 4 half and t + 4 half + 8.
-struct ExactStrip {
-  // Whether a warp has the registers for all of it.
+// A strip as it comes from memory. Lane 4 g + t has every fourth vector of the keys of rows g and g + 8, from vector t
+// on, and its pieces of the values of rows t + 4 half and t + 4 half + 8.
+struct LoadedStrip {
+  // Whether a warp has the registers for all of it. Its parts are the keys (0) and the halves of the values (1 and 2).
   static constexpr bool kFits = kPadded <= 128;
-  static constexpr int kParts = 3;
-  using KeyPairs = Pack<u32, kKeyCodes / 2>;
-  using ValuePairs = Pack<u32, kValueCodes / 2>;
-  u32 keys[kKeyPieces][kKeyCodes / 4][4];
-  u32 values[2][kValuePieces][kValueCodes / 4][4];
+  static constexpr int kParts = 3, kKeyVectors = kPadded / 32;
+  Vector keys[2][kKeyVectors];
+  Pack<u32, kValueCodes / 2> values[2][2][kValuePieces];
 
-  // `rows` gives the row at a position. One outside `held` may be junk, which a weight of zero would not hide, so it is
-  // cleared. Keys need no clearing, but that instruction also puts a word into the register where its product wants it.
-  // `parts` are the keys (0) and the halves of the values (1 and 2).
+  DEVICE static int key_row(int odd, int lane) { return lane / 4 + 8 * odd; }
+  DEVICE static int value_row(int half, int odd, int lane) { return lane % 4 + 4 * half + 8 * odd; }
+  DEVICE static bool has(Range parts, int part) { return part >= parts.begin && part < parts.end; }
+
+  // `rows` gives the row at a position.
   template <class Rows>
-  DEVICE void load(Rows rows, int strip, Range held, Range parts, int lane) {
-    const int first = exact_strip(strip).begin, g = lane / 4, t = lane % 4;
-    // All ones for a row that is held.
-    const auto mask = [&](int index) { return ((held.begin - 1 - first - index) & (first + index - held.end)) >> 31; };
+  DEVICE void load(Rows rows, int strip, Range parts, int lane) {
+    const int first = exact_strip(strip).begin;
 #pragma unroll
-    for (int i = 0; i < 2 * kKeyPieces; ++i) {
-      const int odd = i % 2, piece = i / 2, index = g + 8 * odd;
-      if (parts.begin > 0) continue;
-      const KeyPairs pairs = reinterpret_cast<const KeyPairs*>(rows(first + index).sides[0])[key_piece(t, piece)];
+    for (int odd = 0; odd < 2; ++odd) {
+      if (!has(parts, 0)) continue;
+      const Vector* own = reinterpret_cast<const Vector*>(rows(first + key_row(odd, lane)).sides[0]) + lane % 4;
 #pragma unroll
-      for (int j = 0; j < kKeyCodes / 2; ++j) keys[piece][j / 2][j % 2 * 2 + odd] = pairs.at[j] & mask(index);
+      for (int i = 0; i < kKeyVectors; ++i) keys[odd][i] = own[4 * i];
     }
 #pragma unroll
     for (int i = 0; i < 4 * kValuePieces; ++i) {
-      const int half = i % 2, odd = i / 2 % 2, piece = i / 4, index = t + 4 * half + 8 * odd;
-      if (u32(1 + half - parts.begin) >= u32(parts.size())) continue;
-      const ValuePairs pairs = reinterpret_cast<const ValuePairs*>(rows(first + index).sides[1])[value_piece(g, piece)];
+      const int half = i % 2, odd = i / 2 % 2, piece = i / 4;
+      if (!has(parts, 1 + half)) continue;
+      const f16* row = rows(first + value_row(half, odd, lane)).sides[1];
+      values[half][odd][piece] = reinterpret_cast<const Pack<u32, kValueCodes / 2>*>(row)[value_piece(lane / 4, piece)];
+    }
+  }
+};
+
+// The same as the left operands of its products.
+struct ExactStrip {
+  u32 keys[LoadedStrip::kKeyVectors][2][4];
+  u32 values[2][kValuePieces][kValueCodes / 4][4];
+
+  // A row outside `held` may be junk, which a weight of zero would not hide, so it is cleared. Keys need no clearing,
+  // but that instruction also puts a word into the register where its product wants it.
+  DEVICE void take(const LoadedStrip& from, int strip, Range held, Range parts, int lane) {
+    const int first = exact_strip(strip).begin;
+    // All ones for a row that is held.
+    const auto mask = [&](int index) { return ((held.begin - 1 - first - index) & (first + index - held.end)) >> 31; };
 #pragma unroll
-      for (int j = 0; j < kValueCodes / 2; ++j) values[half][piece][j / 2][2 * odd + j % 2] = pairs.at[j] & mask(index);
+    for (int i = 0; i < 2 * LoadedStrip::kKeyVectors; ++i) {
+      const int odd = i % 2, vector = i / 2;
+      if (!from.has(parts, 0)) continue;
+#pragma unroll
+      for (int j = 0; j < 4; ++j)
+        keys[vector][j / 2][j % 2 * 2 + odd] = from.keys[odd][vector].word[j] & mask(from.key_row(odd, lane));
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * kValuePieces; ++i) {
+      const int half = i % 2, odd = i / 2 % 2, piece = i / 4;
+      if (!from.has(parts, 1 + half)) continue;
+#pragma unroll
+      for (int j = 0; j < kValueCodes / 2; ++j)
+        values[half][piece][j / 2][2 * odd + j % 2] =
+            from.values[half][odd][piece].at[j] & mask(from.value_row(half, odd, lane));
     }
   }
 };
@@ -81,7 +110,7 @@ class StagedRows {
     constexpr int kVectors = sizeof(ExactRow) / sizeof(Vector);
     const int newest = larger(exact_strip(strip_of(own_position)).begin, kFirst);
 #pragma unroll 1
-    for (int i = threadIdx.x; i < kRows * kVectors; i += blockDim.x) {
+    for (int i = threadIdx.x; i < kRows * kVectors; i += block_threads()) {
       const int index = i / kVectors, position = index < kFirst ? index : newest + index - kFirst;
       if (position < own_position)
         copy_async(reinterpret_cast<Vector*>(rows_ + index) + i % kVectors,
@@ -103,3 +132,5 @@ class StagedRows {
     Vector padding;
   } rows_[kRows];
 };
+
+}  // namespace packed

@@ -1,9 +1,11 @@
-// What decode.cu does with the end of a sequence, in the block that has a query tile's last chunk. With RECENT that is
+// What decode.cuh does with the end of a sequence, in the block that has a query tile's last chunk. With RECENT that is
 // a pass over the exact rows, in the order of decode_exact.cuh, and the upkeep of their ring.
 #pragma once
 
 #include "packed/decode_params.cuh"
 #include "packed/decode_state.cuh"
+
+namespace packed {
 
 // Its part of shared memory.
 template <bool kExact>
@@ -24,29 +26,34 @@ class ExactPass {
   DEVICE ExactPass(const Params& p, const Cursor<Variant>& at, Newest<kExact>& newest)
       : p_(p), at_(at), newest_(newest) {}
 
-  // Before the ring is filled.
-  DEVICE void request() const {
-    if (!is_due()) return;
-    rows().prefetch();
-    if constexpr (kFused) newest_.staged.request(rows(), at_.span.start);
+  // Asks for the rows in L2. In a phase the filler has done so.
+  DEVICE void prefetch() const {
+    if (is_due()) rows().prefetch();
   }
 
-  // Before `prepare`.
-  DEVICE void load_ahead(int warp, int lane) {
+  // Before the ring is filled. It waits for none of its loads.
+  DEVICE void request(int warp, int lane) {
     // Left undefined, the strip would keep its registers through the packed rows of the chunk before.
     ahead_ = {}, strip_ = first_strip(warp);
-    is_ahead_ = ExactStrip::kFits && is_due() && warp < kStreamers && strip_ < own_strip();
-    if (!is_due()) return;
-    if (is_ahead_) load(ahead_, strip_, held(), {0, ExactStrip::kParts}, lane);
-    if constexpr (kFused) {
-      only_change_ = rows().only_change();
-      await_copies<kStages>();
-    }
+    is_ahead_ = LoadedStrip::kFits && is_due() && warp < kStreamers && strip_ < own_strip();
+    if (is_ahead_) load(ahead_, strip_, held(), all_parts(), lane);
+    if (!kFused || !is_due()) return;
+    newest_.staged.request(rows(), at_.span.start);
+    only_change_ = rows().only_change();
   }
 
-  // After `prepare` and a barrier.
+  // Once the ring is filled.
+  DEVICE void await() const {
+    if (kFused && is_due()) await_copies<kStages>();
+  }
+
+  // After that, `prepare` and a barrier.
   DEVICE void add_to(State& state, int warp, int lane) const {
-    if (is_ahead_) state.add_exact(p_.scoring, ahead_, strip_, false, [](int) {});
+    if (is_ahead_) {
+      ExactStrip rows;
+      rows.take(ahead_, strip_, held(), all_parts(), lane);
+      state.add_exact(p_.scoring, rows, strip_, false, [](int) {});
+    }
     if (!is_due() || warp >= kStreamers) return;
     const int last = own_strip(), first_own = larger(strip_of(visible_to(p_, at_, 0).end - 1), 0);
     // What the warp takes after the strips that fall to it by their numbers.
@@ -61,14 +68,15 @@ class ExactPass {
       const Range good = strip == kFirstRows ? Range{0, smaller(held().end, kFirst)} : held();
       ExactStrip rows;
       state.add_exact(p_.scoring, rows, strip, is_extra, [&](int part) {
-        if (ExactStrip::kFits && part > 0) return;
-        const Range parts = {part, ExactStrip::kFits ? ExactStrip::kParts : part + 1};
+        if (LoadedStrip::kFits && part > 0) return;
+        const Range parts = LoadedStrip::kFits ? all_parts() : Range{part, part + 1};
+        LoadedStrip loaded;
         if (kFused && is_extra) {
-          rows.load([&](int position) -> const ExactRow& { return newest_.staged[position]; }, strip, good, parts,
-                    lane);
+          loaded.load([&](int position) -> const ExactRow& { return newest_.staged[position]; }, strip, parts, lane);
         } else {
-          load(rows, strip, good, parts, lane);
+          load(loaded, strip, good, parts, lane);
         }
+        rows.take(loaded, strip, good, parts, lane);
       });
       dealt += kStreamers;
     }
@@ -93,6 +101,7 @@ class ExactPass {
   }
 
  private:
+  DEVICE static Range all_parts() { return {0, LoadedStrip::kParts}; }
   DEVICE bool is_due() const { return at_.chunk + 1 == at_.chunks; }
   DEVICE bool writes() const { return is_due() && at_.first_column == 0; }
 
@@ -102,12 +111,12 @@ class ExactPass {
   }
 
   // From global memory.
-  DEVICE void load(ExactStrip& to, int strip, Range good, Range parts, int lane) const {
+  DEVICE void load(LoadedStrip& to, int strip, Range good, Range parts, int lane) const {
     const ExactRows all = rows();
     const auto row = [&](int position) -> const ExactRow& {
-      return kFused ? all.earlier(position) : all[smaller(position, good.end - 1)];
+      return kFused ? all.in_ring(position) : all[smaller(position, good.end - 1)];
     };
-    to.load(row, strip, good, parts, lane);
+    to.load(row, strip, parts, lane);
   }
 
   // The positions after the first rows that any column sees exactly.
@@ -127,7 +136,7 @@ class ExactPass {
   const Params& p_;
   const Cursor<Variant>& at_;
   Newest<kExact>& newest_;
-  ExactStrip ahead_;
+  LoadedStrip ahead_;
   int strip_;
   bool is_ahead_;
   ExactRow* only_change_ = nullptr;
@@ -138,8 +147,9 @@ class ExactPass<false> {
  public:
   template <bool kExact>
   DEVICE ExactPass(const Params&, const Cursor<Variant>&, Newest<kExact>&) {}
-  DEVICE void request() const {}
-  DEVICE void load_ahead(int, int) {}
+  DEVICE void prefetch() const {}
+  DEVICE void request(int, int) {}
+  DEVICE void await() const {}
   DEVICE void add_to(State&, int, int) const {}
   DEVICE void append(int, int) const {}
   DEVICE void keep() const {}
@@ -155,3 +165,5 @@ DEVICE void insert_newest(const Ring& ring, Stage& stage, const Newest<kExact>& 
     sync_warp();
   }
 }
+
+}  // namespace packed

@@ -1,9 +1,11 @@
-// The arguments of decode.cu, and what follows from them for the chunk that a block is at.
+// The arguments of decode.cuh, and what follows from them for the chunk that a block is at.
 #pragma once
 
 #include "attention/decode_merge.cuh"
 #include "packed/decode_ring.cuh"
 #include "packed/encode.cuh"
+
+namespace packed {
 
 struct Params {
   Problem<Variant> problem;
@@ -22,7 +24,7 @@ constexpr bool kFused = FUSED, kGated = kFused && Head::kGated;
 
 // The rows that one of the query tile's columns sees.
 DEVICE Range visible_to(const Params& p, const Cursor<Variant>& at, int index) {
-  return visible(p.problem, at.span, Column(p.problem, at, index).token);
+  return visible(p.problem, at.span, attention::Column(p.problem, at, index).token);
 }
 
 // The end of the rows that any column sees packed.
@@ -38,3 +40,5 @@ DEVICE u8* last_row(const Params& p, const Cursor<Variant>& at, Role role) {
 DEVICE void store_packed(const Rotated& rotated, Role role, u8* row) {
   kSame<Keys, Values> || role == kKey ? rotated.store_row<Keys>(row) : rotated.store_row<Values>(row);
 }
+
+}  // namespace packed

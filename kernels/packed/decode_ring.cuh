@@ -11,6 +11,8 @@
 #include "packed/format.cuh"
 #include "ptx/copy.cuh"
 
+namespace packed {
+
 constexpr int kKeys = KEYS, kStrip = STRIP, kStages = STAGES, kRuns = 4, kRunRows = kStrip / kRuns;
 
 DEVICE void copy_row(u8* to, const u8* from, int bytes, int lane) {
@@ -78,7 +80,6 @@ class Ring {
   Source<Keys> keys;
   Source<Values> values;
 
-  // Fills the ring.
   DEVICE Ring(const Problem<Variant>& problem, const Cursor<Variant>& at, Range rows, Stage* stages, int lane)
       : stages_(stages), left_(smaller(rows.end, at.span.length - 1) - rows.begin), lane_(lane), row_(rows.begin) {
     if constexpr (kIsPaged<Variant>) {
@@ -86,8 +87,12 @@ class Ring {
     } else {
       seek(problem, problem.row_index(at.sequence, at.kv_head, row_));
     }
+  }
+
+  // Asks for the next strips. They must be kStages in all before the first is taken.
+  DEVICE void fill(const Problem<Variant>& problem, const Cursor<Variant>& at, int strips) {
 #pragma unroll 1
-    for (int stage = 0; stage < kStages; ++stage) refill(problem, at);
+    for (; strips > 0; --strips) refill(problem, at);
   }
 
   // Waits for the next strip. Rows that the cache does not hold are junk.
@@ -128,3 +133,5 @@ class Ring {
   Stage* stages_;
   int left_, lane_, row_, block_ = -1, next_ = 0;
 };
+
+}  // namespace packed

@@ -5,12 +5,14 @@
 // run t. Those pairs are neighbouring channels, where the mma expects neighbouring keys. So each column takes two
 // places on the 8-wide side, whose weights are zero for the odd and for the even channels.
 //
-// Exact rows (decode_exact.cuh) enter the same softmax first. A lane takes the same channels of them.
+// Exact rows (decode_exact.cuh) enter the same softmax first. A lane takes the same channels of their values.
 #pragma once
 
 #include "packed/decode_exact.cuh"
 #include "packed/decode_ring.cuh"
 #include "ptx/mma.cuh"
+
+namespace packed {
 
 constexpr int kColumns = COLUMNS, kSets = kColumns / 4, kRowPairs = kStrip / 16;
 
@@ -26,16 +28,18 @@ struct WarpPartial {
 };
 
 class State {
+  using KeyPairs = Pack<u32, kKeyCodes / 2>;
+
  public:
   // `tables` are as `look_up` takes them.
   DEVICE State(const Problem<Variant>& problem, const Cursor<Variant>& at, const Query* queries, u32 key_table,
                u32 value_table, int lane)
       : g_(lane / 4), t_(lane % 4), key_table_(key_table), value_table_(value_table) {
-    query_row_ = reinterpret_cast<const ExactStrip::KeyPairs*>(queries[g_ / 2 + g_ % kSets * 4].channels);
+    query_row_ = reinterpret_cast<const KeyPairs*>(queries[g_ / 2 + g_ % kSets * 4].channels);
 #pragma unroll
     for (int set = 0; set < kSets; ++set) {
       maximum_[set] = kNoMaximum;
-      seen_[set] = visible(problem, at.span, Column(problem, at, 4 * set + t_).token);
+      seen_[set] = visible(problem, at.span, attention::Column(problem, at, 4 * set + t_).token);
     }
   }
 
@@ -186,11 +190,10 @@ class State {
   DEVICE void score_exact(float (&scores)[4], const ExactStrip& rows) const {
     float halves[2][4] = {};
 #pragma unroll
-    for (int i = 0; i < kKeyPieces; ++i) {
-      const ExactStrip::KeyPairs query = query_row_[key_piece(t_, i)];
+    for (int i = 0; i < LoadedStrip::kKeyVectors; ++i) {
+      const Vector query = reinterpret_cast<const Vector*>(query_row_)[t_ + 4 * i];
 #pragma unroll
-      for (int j = 0; j < kKeyCodes / 4; ++j)
-        mma<f16>(halves[(i + j) % 2], rows.keys[i][j], query.at[2 * j], query.at[2 * j + 1]);
+      for (int j = 0; j < 2; ++j) mma<f16>(halves[j], rows.keys[i][j], query.word[2 * j], query.word[2 * j + 1]);
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) scores[i] = halves[0][i] + halves[1][i];
@@ -234,8 +237,10 @@ class State {
 
   int g_, t_;
   u32 key_table_, value_table_;
-  const ExactStrip::KeyPairs* query_row_;
-  ExactStrip::KeyPairs query_[kKeyPieces];
+  const KeyPairs* query_row_;
+  KeyPairs query_[kKeyPieces];
   Range seen_[kSets];
   float maximum_[kSets], total_[kSets] = {}, sums_[kSets][kLaneChannels][4] = {};
 };
+
+}  // namespace packed

@@ -4,6 +4,8 @@
 
 #include "packed/recent.cuh"
 
+namespace packed {
+
 using Head = Variant::Head;
 constexpr bool kCentred = CENTRED;
 
@@ -158,3 +160,5 @@ class Rotator {
   Staging& staging_;
   int lane_;
 };
+
+}  // namespace packed

@@ -12,6 +12,8 @@
 #include "common/pairs.cuh"
 #include "packed/recent.cuh"
 
+using namespace packed;
+
 #ifndef NEWEST
 #define NEWEST false
 #endif

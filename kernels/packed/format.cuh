@@ -7,6 +7,8 @@
 
 #include "packed/rotation.cuh"
 
+namespace packed {
+
 template <int kCodeBits>
 struct Format {
   static constexpr int kBits = kCodeBits, kHeader = kBits < 4 ? 2 : 4, kBytes = kHeader + kPadded * kBits / 8;
@@ -48,3 +50,5 @@ struct Format {
 
 using Keys = Format<KEY_BITS>;
 using Values = Format<VALUE_BITS>;
+
+}  // namespace packed

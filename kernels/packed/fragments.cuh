@@ -7,23 +7,27 @@
 #include "packed/format.cuh"
 #include "ptx/table.cuh"
 
+namespace packed {
+
 template <class F>
 constexpr int kPieceCodes = 32 / F::kLowBits;
 template <class F>
 constexpr int kTableEntries = F::kTurbo ? 1 << 2 * F::kBits : 0;
 
-// An index holds the low bits of both codes, and above them their top bits.
+// An index holds the low bits of both codes, and above them their top bits. `threads` threads share the work.
 template <class F>
-DEVICE void fill_table(TableEntry* table) {
+DEVICE void fill_table(TableEntry* table, u32 thread, u32 threads) {
   constexpr int kCopies = sizeof(TableEntry) / sizeof(Vector);
 #pragma unroll 1
-  for (int i = threadIdx.x; i < kTableEntries<F> * kCopies; i += blockDim.x) {
-    const auto value = [index = i / kCopies](int which) {
+  for (int index = thread; index < kTableEntries<F>; index += threads) {
+    const auto value = [&](int which) {
       const int top = F::kBits == 3 ? index >> (4 + which) & 1 : 0;
       return F::value((index >> which * F::kLowBits & ((1 << F::kLowBits) - 1)) | top << 2);
     };
     const u32 pair = pack_pair<f16>(value(0), value(1));
-    table[i / kCopies].copies[i % kCopies] = {{pair, pair, pair, pair}};
+    // Neighbouring threads start in different banks.
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) table[index].copies[(thread ^ i) % kCopies] = {{pair, pair, pair, pair}};
   }
 }
 
@@ -71,3 +75,5 @@ struct Piece {
     }
   }
 };
+
+}  // namespace packed

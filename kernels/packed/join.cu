@@ -5,6 +5,8 @@
 #include "attention/softmax.cuh"
 #include "packed/rotation.cuh"
 
+using namespace packed;
+
 struct Params {
   Scoring<Variant> scoring;
   const T* rotated[2];       // [heads of all tokens, P]

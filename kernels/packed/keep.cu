@@ -4,6 +4,8 @@
 // Parameters: those of recent.cuh. A block takes one KV head of one sequence. After a fault it writes nothing.
 #include "packed/recent.cuh"
 
+using namespace packed;
+
 struct Params {
   Problem<Variant> problem;
   Recent recent;

@@ -20,6 +20,8 @@
 #define RECENT 0
 #endif
 
+namespace packed {
+
 constexpr int kRecent = RECENT, kFirst = 4, kSpare = 16, kRingRows = kRecent + kSpare, kHeadRows = kFirst + kRingRows;
 constexpr bool kHasRecent = kRecent > 0;
 
@@ -66,11 +68,17 @@ class ExactRows {
   // The same for a position before the step.
   DEVICE const ExactRow& earlier(int position) const { return past_[row_of(position)]; }
 
-  // The block asks for the past's rows in L2.
+  // And for one that is also after the first rows.
+  DEVICE const ExactRow& in_ring(int position) const { return past_[kFirst + u32(position - kFirst) % kRingRows]; }
+
+  // The rows that earlier steps have filled.
+  DEVICE const ExactRow* past() const { return past_; }
+  DEVICE int past_bytes() const { return smaller(step_.begin, kHeadRows) * sizeof(ExactRow); }
+
+  // The block asks for those in L2.
   DEVICE void prefetch() const {
     constexpr int kLineBytes = 128;
-    const int bytes = smaller(step_.begin, kHeadRows) * sizeof(ExactRow);
-    for (int at = threadIdx.x * kLineBytes; at < bytes; at += blockDim.x * kLineBytes)
+    for (int at = threadIdx.x * kLineBytes; at < past_bytes(); at += block_threads() * kLineBytes)
       prefetch_line(reinterpret_cast<const u8*>(past_) + at);
   }
 
@@ -113,7 +121,7 @@ class ExactRows {
   template <class Source>
   DEVICE static void copy(ExactRow* present, Range positions, Source source) {
     constexpr int kVectors = sizeof(ExactRow) / sizeof(Vector), kAtOnce = 4;
-    const int count = positions.size() * kVectors, stride = blockDim.x;
+    const int count = positions.size() * kVectors, stride = block_threads();
 #pragma unroll 1
     for (int first = threadIdx.x; first < count; first += kAtOnce * stride) {
       Vector held[kAtOnce];
@@ -135,3 +143,5 @@ class ExactRows {
   ExactRow *pool_, *past_;
   const ExactRow* fresh_;
 };
+
+}  // namespace packed

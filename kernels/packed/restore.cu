@@ -1,6 +1,8 @@
 // Rotates the flash kernels' output back and drops its padding. Parameters: ELEMENT, HEAD.
 #include "packed/rotation.cuh"
 
+using namespace packed;
+
 struct Params {
   const T* rotated;  // [heads of all tokens, P]
   T* y;              // [heads of all tokens, head size]

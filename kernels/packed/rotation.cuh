@@ -5,6 +5,8 @@
 #include "attention/variant.cuh"
 #include "common/pack.cuh"
 
+namespace packed {
+
 constexpr int kPadded = kHead <= 64 ? 64 : kHead <= 128 ? 128 : 256;
 constexpr float kRootOfPadded = kPadded == 64 ? 8.f : kPadded == 128 ? 11.3137085f : 16.f;
 constexpr float kLargestHalf = 65504.f;
@@ -104,3 +106,5 @@ class Rotation {
 
   float diagonals_[2][kLaneChannels], partners_[kRounds];
 };
+
+}  // namespace packed

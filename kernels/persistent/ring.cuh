@@ -29,6 +29,17 @@ struct Ring {
   // A place in the endless sequence of pieces.
   using Position = Slot<kSlots>;
 
+  // Neighbouring slots that the workers borrow to hold an S. They count as empty pieces, and so do any slots that are
+  // skipped because too few are left before the ring's end.
+  template <class S>
+  struct Loan {
+    static constexpr int kCount = ceil_div<int>(sizeof(S), kSlotBytes);
+    static_assert(kCount <= kSlots);
+    int skipped;
+
+    DEVICE explicit Loan(Position next) : skipped(next.index + kCount > kSlots ? kSlots - next.index : 0) {}
+  };
+
   u8 slots[kSlots][kSlotBytes];
   Barrier landed[kSlots], released[kSlots];
 
@@ -73,6 +84,18 @@ class Filler {
     next_.advance(), oldest_.advance();
   }
 
+  // Answers the workers' `borrow`.
+  template <class S>
+  DEVICE void lend() {
+    const typename R::template Loan<S> loan(next_);
+#pragma unroll 1
+    for (int i = -loan.skipped; i < loan.kCount; ++i) {
+      const typename R::Position piece = next_;
+      begin(), end(0);
+      if (i < 0) ring_.release(piece, kWorkerWarps);
+    }
+  }
+
  private:
   R& ring_;
   typename R::Position next_, oldest_ = {R::kSlots - R::kInFlight, 1};
@@ -85,4 +108,21 @@ struct Worker {
   int warp, lane;
   typename R::Position next = {};  // the block's next piece
   u32 batches = 0, norms = 0;      // so far
+
+  // All workers call `use` with an S in the ring. They need not wait for the filler's `lend` before that: once they
+  // have met, all earlier pieces have been read, and no later one goes to these slots until they are released.
+  template <class S, class Use>
+  DEVICE void borrow(Use use) {
+    const typename R::template Loan<S> loan(next);
+    next = next.after(loan.skipped);
+    sync_block();
+    use(*reinterpret_cast<S*>(ring.slots[next.index]));
+    fence_async();
+    // Skipped slots may be among the later ones. The first slot shows that those pieces have landed, and the last that
+    // all have.
+    ring.await(next), ring.await(next.after(loan.kCount - 1));
+#pragma unroll
+    for (int i = 0; i < loan.kCount; ++i) ring.release({next.index + i, next.parity}, 1);
+    next = next.after(loan.kCount);
+  }
 };

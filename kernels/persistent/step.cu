@@ -11,7 +11,8 @@
 //
 // Parameters: those of linear/layout.cuh; TOKENS, SPAN_UNITS and NARROW (product.cuh); ACTIVATION (finish.cuh);
 // PRODUCTS, ATTENTIONS and DELTAS, the lengths of the table's lists; with any ATTENTIONS, those of
-// attention/variant.cuh; with any DELTAS, those of hybrid/step_head.cuh; SHARED_BYTES, all that there is.
+// attention/variant.cuh, or of packed/decode.cuh; with any DELTAS, those of hybrid/step_head.cuh; SHARED_BYTES, all
+// that there is.
 #define WORKERS 256
 
 #include "persistent/product.cuh"
@@ -19,8 +20,13 @@ using Product = ProductPhase<TOKENS, SPAN_UNITS, NARROW>;
 
 #if ATTENTIONS
 #include "attention/variant.cuh"
+#ifdef KEY_BITS
+#include "persistent/packed.cuh"
+using Attention = packed::PackedPhase;
+#else
 #include "persistent/attention.cuh"
 using Attention = AttentionPhase<Variant>;
+#endif
 constexpr int kLargestPiece = larger(Product::kSlotBytes, Attention::kSlotBytes);
 #else
 constexpr int kLargestPiece = Product::kSlotBytes;
@@ -104,6 +110,10 @@ DEVICE void fill(const Params& p, Shared& shared) {
 #if ATTENTIONS
     if (product.then == kAttention && !shared.scratch.faulted)
       Attention::fill(p.attentions[attentions++], start, filler);
+#ifdef KEY_BITS
+    if (product.then == kAttention && !shared.scratch.faulted && attentions < ATTENTIONS)
+      Attention::look_ahead(p.attentions[attentions], start);
+#endif
 #endif
 #if DELTAS
     if (product.then == kDelta) Delta::prefetch(p.deltas[deltas++], threadIdx.x % kWarp);

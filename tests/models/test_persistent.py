@@ -1,5 +1,6 @@
 """The one-kernel step gives the bits of the chain of launches, and says when it does not run."""
 
+import functools
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +9,8 @@ import pytest
 from nibble_models.shapes import SHAPES, Shape
 from support.compare import assert_same_bits
 from support.generation import Generation, Style, tokens
-from support.models import DECODERS
+from support.marks import slow
+from support.models import DECODERS, MIXED, RECENT
 from support.provider import REFUSED
 
 STEP = "decode_step_pf"
@@ -76,10 +78,57 @@ def test_a_hybrids_export_has_the_chains_bits(nibble, export, name):
     check(nibble, export(name), 1, [1, 9, 1, 1])
 
 
+@pytest.fixture(scope="module")
+def packed(cli, tmp_path_factory):
+    """`packed(folder, *flags)` is a copy with a compressed cache."""
+
+    @functools.cache
+    def convert(folder, *flags):
+        out = tmp_path_factory.mktemp("packed") / "model"
+        cli.run("convert", folder, out, *flags)
+        return out
+
+    return convert
+
+
+@pytest.mark.parametrize(("flags", "batch"), [(MIXED, 1), (RECENT, 1), slow(RECENT, 3), slow(MIXED, 8)], ids=str)
+def test_a_packed_cache_has_the_chains_bits(nibble, tiny, packed, flags, batch):
+    # In the end several blocks share a head's keys.
+    check(nibble, packed(tiny, *flags), batch, [1, 1, 30, 1, 1] + [734, 1, 1] * (batch == 1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "flags", "options"),
+    [
+        ("qwen3", ("--kv", "turbo3", "--recent", 128), {}),
+        ("qwen2-separate-qkv", ("--keys", "q8", "--values", "turbo2", "--recent", 20), {"batch_invariant": 1}),
+        ("llama-asymmetric-bf16", ("--kv", "q8"), {}),
+    ],
+    ids=["qwen3", "qwen2", "llama"],
+)
+def test_other_packed_caches_have_the_chains_bits(nibble, seeded, packed, name, flags, options):
+    shape, form = DECODERS[name]
+    check(nibble, packed(seeded(shape, **form), *flags), 1, [1, 130, 1, 1, 1], **options)
+
+
+@pytest.mark.slow
+def test_a_hybrids_packed_cache_has_the_chains_bits(nibble, export, packed):
+    check(nibble, packed(export("qwen35-int4-fp16"), *RECENT), 1, [1, 30, 1, 1])
+
+
+def test_several_tokens_on_a_packed_cache_stay_on_the_chain(nibble, tiny, packed):
+    session, _, _ = logits(nibble, packed(tiny, *MIXED), 1, [4])
+    [reason] = session.stats["chain_reasons"]
+    assert "is no phase" in reason
+
+
+@pytest.mark.parametrize("flags", [(), RECENT], ids=["floats", "packed"])
 @pytest.mark.parametrize("fault", ["token", "length"])
-def test_a_bad_step_leaves_the_cache_alone(nibble, tiny, fault):
-    session = nibble.open(tiny)
-    generation = Generation(session, tiny, Style.GROWING_MASK, capacity=16)
+def test_a_bad_step_leaves_the_cache_alone(nibble, tiny, packed, fault, flags):
+    folder = packed(tiny, *flags) if flags else tiny
+    session = nibble.open(folder)
+    generation = Generation(session, folder, Style.GROWING_MASK, capacity=16)
     generation.step(tokens(1, 12))
     before = generation.past()
     with pytest.raises(REFUSED, match="9999" if fault == "token" else "is 0"):

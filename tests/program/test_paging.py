@@ -84,6 +84,7 @@ def test_exact_rows_follow_their_sequences(cli, nibble, tiny, export, tmp_path, 
     result, answers, kernels = generate(cli, source, tmp_path, "--batch", 3, "--cache-tokens", 256, *RECENT)
     assert (STATIC in result.stderr) == (kind == "static")
     assert kernels["packed_keep"] > 0
+    assert kernels["decode_step_pf"] > 0
     check_against_unpaged(nibble, tmp_path / "converted", answers)
 
 

@@ -138,19 +138,32 @@ pub(super) fn plan(planner: &mut Planner<'_>, problem: &Problem, prepared: Optio
 /// The same as a phase of the one-kernel step, which prepares any number of tokens. Its ring takes bulk copies.
 pub(super) fn phase(planner: &mut Planner<'_>, problem: &Problem, replaces: usize) -> Option<Phase> {
     let (target, tiling) = (planner.target, Tiling::of_floats(planner.target, problem));
+    if tiling.blocks != target.multiprocessors {
+        return None;
+    }
+    let sequence_tokens =
+        if problem.longest() == 1 { 1 } else { persistent::token_class(problem.batch * problem.tokens) };
+    let kernel = kernel(target, problem, tiling, true).with("SEQUENCE_TOKENS", sequence_tokens);
+    phase_of(planner, problem, replaces, kernel, |planner, call| append_arguments(planner, problem, tiling, call, None))
+}
+
+/// The phase of a decode kernel with these parameters, whose arguments `append` gives.
+pub(super) fn phase_of(
+    planner: &mut Planner<'_>,
+    problem: &Problem,
+    replaces: usize,
+    kernel: KernelSpec,
+    append: impl FnOnce(&mut Planner<'_>, Call) -> Call,
+) -> Option<Phase> {
     let (tokens, [(q, _), (k, _), (v, _)]) = (problem.batch * problem.tokens, problem.projections);
     let is_served = tokens <= persistent::MOST_TOKENS
-        && tiling.blocks == target.multiprocessors
         && problem.paging.is_none_or(|paging| paging.layout == BlockLayout::HeadMajor)
         && [k.buffer, v.buffer] == [q.buffer; 2];
     if !is_served {
         return None;
     }
-    let sequence_tokens = if problem.longest() == 1 { 1 } else { persistent::token_class(tokens) };
-    let record = Phase::record(kernel(target, problem, tiling, true).with("SEQUENCE_TOKENS", sequence_tokens));
     let scratch = planner.buffers().len();
-    let record =
-        record.nested("decode", |call| append_arguments(planner, problem, tiling, call, None)).flag("as_before", false);
+    let record = Phase::record(kernel).nested("decode", |call| append(planner, call)).flag("as_before", false);
     let rows = |place| persistent::Rows { place, width: problem.settings.heads * problem.head_size };
     let kind = Kind::Attention {
         partials: planner.buffers().get(scratch).copied(),

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use nibble_graph::packed::{CacheFormat, FIRST_TOKENS};
 
 use super::Packed;
-use crate::attention::decode::{MOST_TOKENS, Tiling, is_chained};
+use crate::attention::decode::{MOST_TOKENS, Tiling, is_chained, phase_of};
 use crate::attention::problem::Problem;
 use crate::{Call, Planner, Target};
 
@@ -37,7 +37,7 @@ struct Sizes {
 }
 
 impl Sizes {
-    /// The size of `Shared` in `packed/decode.cu`, member by member. The kernel asserts that the two agree.
+    /// The size of `Shared` in `packed/decode.cuh`, member by member. The kernel asserts that the two agree.
     fn shared_bytes(&self, Rings { warps, strip, stages }: Rings) -> usize {
         // A table has an entry for each pair of codes, with a word for each lane. Equal widths share one.
         let [keys, values] = self.formats.map(|format| if format.bits() < 8 { 1 << (2 * format.bits()) } else { 0 });
@@ -117,17 +117,25 @@ pub(super) fn plan(planner: &mut Planner<'_>, packed: &Packed<'_>, fused: bool) 
         .with("WARPS", rings.warps.max(WARPS))
         .with("STRIP", rings.strip)
         .with("STAGES", rings.stages)
-        .with("FUSED", u8::from(fused))
+        .with("FUSED", u8::from(fused));
+    let launched = kernel
+        .clone()
         .with("BLOCKS", 1 + usize::from(target.shares_multiprocessors() && rings.warps <= WARPS))
         .with("SHARED_BYTES", sizes.shared_bytes(rings));
-    let mut call = Call::new(kernel, [tiling.blocks, 1, 1], 32 * rings.warps.max(WARPS))
+    let mut call = Call::new(launched, [tiling.blocks, 1, 1], 32 * rings.warps.max(WARPS))
         .shared_at_least(if chained { target.half_shared() } else { over_half })
         .traffic(problem.traffic());
     let read_early =
         packed.centring.into_iter().chain(packed.recent.iter().flat_map(|recent| [Some(recent.rows), recent.slots]));
     call.early_reads.extend(read_early.flatten().filter(|_| fused).map(|place| place.buffer));
-    let call = tiling.append(planner, problem, problem.append_scoring(packed.append_inputs(call)), fused);
-    planner.launch(packed.append_recent(call));
+    let append = |planner: &mut Planner<'_>, call| {
+        packed.append_recent(tiling.append(planner, problem, problem.append_scoring(packed.append_inputs(call)), fused))
+    };
+    let call = append(planner, call);
+    planner.launch(call);
+    if fused {
+        planner.offer(|planner| phase_of(planner, problem, 1, kernel, append));
+    }
     Ok(())
 }
 

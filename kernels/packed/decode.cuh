@@ -1,0 +1,199 @@
+// Split-KV attention for a few tokens, straight from the packed cache.
+//
+// Parameters: those of encode.cuh and decode_ring.cuh, and all of variant.cuh; WARPS.
+// COLUMNS is 4 or 8. With FUSED the kernel also appends the token and applies any gates; otherwise
+// append.cu has appended.
+//
+// A tile of KEYS rows is one strip for each of the first warps. Every warp keeps a softmax of its own and meets no
+// other until the end of the chunk. Then a warp for each column merges them in order, and rotates the result back.
+// Queries and weights are fp16 for either T.
+//
+// With RECENT, the block that has a query tile's last chunk takes all its exact rows, before its packed ones. For a
+// sequence with at most kSpare tokens, that block of its first query tile also updates the ring.
+//
+// Early reads: the spans, the tasks and the fault; with FUSED, also the constants of the heads, the block table, the
+// slots of exact rows, and the packed and the exact rows of earlier steps.
+#pragma once
+
+#include "packed/decode_newest.cuh"
+#include "ptx/coherent.cuh"
+
+namespace packed {
+
+constexpr int kValueTable = kSame<Keys, Values> ? 0 : kTableEntries<Keys>;
+
+struct Shared {
+  TableEntry tables[larger(kValueTable + kTableEntries<Values>, 1)];
+  union {
+    Stage stages[kStages];
+    WarpPartial partials[kColumns];
+  } warps[kStreamers];
+  Query queries[kColumns];
+  Staging staging[kWarps];
+  Newest<kHasRecent> newest;
+  u32 is_last, padding[3];
+};
+
+// Puts the query tile's queries into shared memory, and for its last chunk the newest rows. FUSED without RECENT also
+// appends those.
+template <bool kExact, class Link>
+DEVICE void prepare(const Params& p, const Cursor<Variant>& at, Shared& shared, Newest<kExact>& newest, Link& link,
+                    int warp, int lane) {
+  const Problem<Variant>& problem = p.problem;
+  const int columns = columns_of(problem, at);
+  const bool needs_newest = at.chunk + 1 == at.chunks && (kFused || !kExact);
+#pragma unroll 1
+  for (int index = warp; index < columns + (needs_newest ? 2 : 0); index += kWarps) {
+    const attention::Column column(problem, at, smaller(index, columns - 1));
+    const Role role = Role(larger(index + kKey - columns, 0));
+    const int side = role == kValue, bytes = role == kKey ? Keys::kBytes : Values::kBytes;
+    [[maybe_unused]] u8* cached = last_row(p, at, role);
+    if constexpr (!kFused && !kExact) {
+      if (role != kQuery) {
+        copy_row(newest.rows[side], cached, bytes, lane);
+        continue;
+      }
+    }
+    const i64 row = column.row(problem, at);
+    const Rotator rotate(p.constants, p.centring, row, at.span.start + column.token, at.kv_head, shared.staging[warp],
+                         lane);
+    // The shuffle keeps the work on the address ahead of the wait.
+    const T* head = head_at(p.in, role, row, role == kQuery ? column.head : at.kv_head);
+    head = reinterpret_cast<const T*>(shuffle(reinterpret_cast<u64>(head), 0));
+    Head::Lanes given;
+    link.receive(p.in.q, [&](auto& read) {
+      given = Head::Lanes::load(head, lane, read);
+      // A phase must know that the gates have come too. They are loaded again for their use.
+      if (kGated && role == kQuery) Head::Lanes::load(head + kHead, lane, read);
+    });
+    const Rotated rotated = rotate(role, given);
+    if (role == kQuery) {
+      rotated.store_query(shared.queries[index].channels);
+    } else if constexpr (kFused && kExact) {
+      rotated.store_exact(newest.staged[at.span.start].sides[side]);
+      newest.unpacked[side][lane] = rotated;
+    } else if constexpr (kFused) {
+      store_packed(rotated, role, newest.rows[side]);
+      sync_warp();
+      if (at.first_column == 0) copy_row(cached, newest.rows[side], bytes, lane);
+    }
+  }
+  // Warps without a head wait for the previous launch here.
+  if constexpr (kSame<Link, BetweenLaunches>) await_previous();
+}
+
+// The gates of the two outputs at this offset, if there are any.
+DEVICE u32 gates_at(const Params& p, const Cursor<Variant>& at, i64 offset) {
+  if constexpr (!kGated) return 0;
+  const i64 row = kIsPaged<Variant> ? p.problem.token_row(at.sequence, at.span, 0) : at.sequence;
+  const int channel = offset - row * p.problem.heads() * kHead;
+  const T* query = p.in.q + row * p.in.q_stride + channel / kHead * Head::kQuerySpacing;
+  return load_coherent(reinterpret_cast<const u32*>(query + kHead + channel % kHead));
+}
+
+// Sends two outputs behind any gates, rounded as separate nodes would.
+template <class Link>
+DEVICE void send(T* to, float low, float high, u32 gates) {
+  const auto gated = [](float output, float gate) {
+    return saturated<T>(kGated ? rounded<T>(saturated<T>(output)) * rounded<T>(sigmoid(gate)) : output);
+  };
+  Link::send(reinterpret_cast<u32*>(to), pack_pair<T>(gated(low, low_of<T>(gates)), gated(high, high_of<T>(gates))));
+}
+
+// Merges the warps' results for one column. Writes the output if this is the query tile's only chunk, and a partial
+// otherwise.
+template <class Link>
+DEVICE void finish(const Params& p, const Cursor<Variant>& at, const Shared& shared, int index, int lane) {
+  const attention::Column column(p.problem, at, index);
+  const i64 offset = column.offset(p.problem, at) + lane * kLaneChannels;
+  const bool has_outputs = lane * kLaneChannels < kHead;
+  u32 gates[kLaneChannels / 2];
+#pragma unroll
+  for (int i = 0; i < kLaneChannels; i += 2) gates[i / 2] = has_outputs ? gates_at(p, at, offset + i) : 0;
+  float maximum = kNoMaximum, total = 0;
+#pragma unroll
+  for (const auto& warp : shared.warps) maximum = fmaxf(maximum, warp.partials[index].maximum);
+  Channels sums = {};
+#pragma unroll
+  for (const auto& warp : shared.warps) {
+    const WarpPartial& partial = warp.partials[index];
+    const Channels values = Channels::load(reinterpret_cast<const float*>(partial.values), kPadded, lane);
+    const float factor = fast_exp2(partial.maximum - maximum);
+    total = fmaf(partial.total, factor, total);
+#pragma unroll
+    for (int i = 0; i < kLaneChannels; ++i) sums.at[i] = fmaf(values.at[i], factor, sums.at[i]);
+  }
+  Rotation(lane).apply_transposed(sums);
+  constexpr float kUnit = Values::kStep / kPadded;
+  if (at.chunks > 1) {
+    Partial<Variant>& partial = *p.merging.partial(p.schedule, at, at.chunk, index);
+    sums.store(reinterpret_cast<float*>(partial.values), kHead, kUnit, lane);
+    if (lane == 0) partial.maximum = maximum, partial.total = total;
+  } else {
+    const float factor = kUnit * p.scoring.normalizer(maximum, total, column.head);
+#pragma unroll
+    for (int i = 0; i < kLaneChannels; i += 2)
+      if (has_outputs) send<Link>(p.y + offset + i, sums.at[i] * factor, sums.at[i + 1] * factor, gates[i / 2]);
+  }
+}
+
+// All kThreads threads of a block that has work call this. `link` is as in common/link.cuh.
+template <class Link>
+DEVICE void decode(const Params& p, Shared& shared, Cursor<Variant>& at, Link& link, int warp, int lane) {
+  // In a phase, more would queue ahead of the queries.
+  constexpr int kEarlyStrips = kSame<Link, BetweenLaunches> ? kStages : 1;
+  const auto fill_tables = [&](int thread, int threads) {
+    if constexpr (kValueTable > 0) fill_table<Keys>(shared.tables, thread, threads);
+    fill_table<Values>(shared.tables + kValueTable, thread, threads);
+  };
+  if constexpr (!kFused) fill_tables(threadIdx.x, kThreads), await_previous();
+
+  auto& own = shared.warps[warp % kStreamers];
+  for (bool first = true; !at.done(); first = false, at.next_chunk(p.problem, p.schedule)) {
+    // What follows from the lane is worked out anew in each part, so that it holds no registers through the others.
+    lane = opaque(lane) & (kWarp - 1);
+    ExactPass<kHasRecent> exact(p, at, shared.newest);
+    if constexpr (kSame<Link, BetweenLaunches>) exact.prefetch();
+    exact.request(warp, lane);
+    const int end = warp < kStreamers ? smaller(at.tiles.end * kKeys, packed_end(p, at)) : 0;
+    const Range rows = {at.tiles.begin * kKeys + warp * kStrip, end};
+    Ring ring(p.problem, at, rows, own.stages, lane);
+    ring.fill(p.problem, at, kEarlyStrips);
+    // The last two warps are the last to get a head to prepare.
+    if (kFused && first && warp >= kWarps - 2) fill_tables(warp % 2 * kWarp + lane, 2 * kWarp);
+    prepare(p, at, shared, shared.newest, link, warp, lane);
+    ring.fill(p.problem, at, kStages - kEarlyStrips);
+    exact.await();
+    sync_block();
+
+    const u32 table = shared_address(shared.tables) + 4 * lane;
+    State state(p.problem, at, shared.queries, table, table + kValueTable * sizeof(TableEntry), lane);
+    exact.add_to(state, warp, lane);
+    state.turn_to_packed();
+    for (int row = rows.begin; row < rows.end; row += kKeys) {
+      Stage& stage = ring.take();
+      insert_newest(ring, stage, shared.newest, at.span.length - 1 - row, lane);
+      state.add(p.scoring, ring, stage, row);
+      ring.refill(p.problem, at);
+    }
+    if (warp < kStreamers) state.write(own.partials);
+    // A warp without packed rows has time for this while the others take theirs.
+    const bool has_time = rows.begin >= rows.end;
+    if (has_time) exact.append(warp, lane);
+    sync_block();
+
+    lane = opaque(lane) & (kWarp - 1);
+    if (warp < columns_of(p.problem, at)) finish<Link>(p, at, shared, warp, lane);
+    if (!has_time) exact.append(warp, lane);
+    exact.keep();
+    if (at.chunks == 1) {
+      sync_block();
+    } else {
+      p.merging.arrive(p.problem, p.schedule, p.scoring, at, shared.is_last, [&](i64 offset, float low, float high) {
+        send<Link>(p.y + offset, low, high, gates_at(p, at, offset));
+      });
+    }
+  }
+}
+
+}  // namespace packed

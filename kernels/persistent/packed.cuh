@@ -1,0 +1,70 @@
+// Decode attention on a packed cache (packed/decode.cuh) as a phase, for one token a sequence.
+//
+// Its rows do not pass through the ring as pieces: each warp copies its own, in short runs that spread them over the
+// banks. So a block with work borrows slots of the ring, and keeps there all that the launch has in shared memory.
+#pragma once
+
+#include "packed/decode.cuh"
+#include "persistent/exchange.cuh"
+#include "persistent/ring.cuh"
+
+namespace packed {
+
+class PackedPhase {
+  static_assert(kFused && kWarps == kWorkerWarps);
+
+ public:
+  // These are as in attention.cuh.
+  struct Record {
+    Params decode;
+    int as_before;
+  };
+  using Start = Cursor<Variant>;
+  struct Shared {};
+  static constexpr int kSlotBytes = 0;
+
+  template <class R>
+  DEVICE static void fill(const Record& record, Start& start, Filler<R>& filler) {
+    const Params& p = record.decode;
+    if (!record.as_before) start = Start(p.problem, p.schedule);
+    if (start.done()) return;
+    if (!record.as_before) prefetch(p, start);
+    filler.template lend<packed::Shared>();
+  }
+
+  // Follows `fill`, for the next layer. Memory has time now, and would have none just before that layer needs its rows.
+  DEVICE static void look_ahead(const Record& next, const Start& start) {
+    if (next.as_before && !start.done()) prefetch(next.decode, start);
+  }
+
+  template <class R>
+  DEVICE static void work(const Record& record, Start& start, Worker<R>& worker, Shared&, Exchange& exchange,
+                          bool faulted) {
+    const Params& p = record.decode;
+    const auto zero = [](Vector* at) { Exchange::send(at, Vector{}); };
+    // After a fault the cache stays as it is, but the next phase still waits for every row.
+    if (faulted) return Padding<Variant>::everything().clear(p.problem, p.y, zero);
+    Padding<Variant>(p.problem).clear(p.problem, p.y, zero);
+    if (!record.as_before) {
+      const Start found(p.problem, p.schedule);
+      sync_warp();
+      if (worker.lane == 0) start = found;
+      sync_warp();
+    }
+    Cursor<Variant> at = start;
+    if (at.done()) return;
+    preload(p);
+    worker.template borrow<packed::Shared>(
+        [&](packed::Shared& shared) { decode(p, shared, at, exchange, worker.warp, worker.lane); });
+  }
+
+ private:
+  // Asks for the exact rows of the block's first chunk in L2.
+  DEVICE static void prefetch(const Params& p, const Start& at) {
+    if (!kHasRecent || at.chunk + 1 < at.chunks) return;
+    const ExactRows rows(p.recent, p.problem, at.sequence, at.span, at.kv_head);
+    if (elect_one() && rows.past_bytes()) prefetch_bulk(rows.past(), rows.past_bytes());
+  }
+};
+
+}  // namespace packed
