@@ -10,7 +10,7 @@ from support.marks import slow
 from support.packed_attention import PackedAttention
 from support.provider import REFUSED, Bound
 from support.recent_attention import FIRST, SPARE, STATES, RecentAttention, RecentRagged
-from support.values import BF16, download
+from support.values import BF16, FP16, download, normal
 
 QWEN3 = RecentAttention(heads=8, size=128, packed=True, rotary=128, norm=True, recent=128)
 SMALL = RecentAttention(keys="turbo4", values="turbo2", centred=True)
@@ -63,7 +63,7 @@ def test_a_ragged_step(nibble, sequences, copies):
     step = RecentRagged(SMALL, sequences, padding=3, copies=copies)
     session = nibble.open(step.case.model())
     step.check_on(session)
-    assert session.kernels("packed_") == (FLASH | DECODE if copies else DECODE) - {"packed_check"}
+    assert session.kernels("packed_") == (FLASH | DECODE if copies else DECODE)
 
 
 @pytest.mark.parametrize("idle", [0, 3], ids=["by_sequence", "by_token"])
@@ -74,6 +74,9 @@ def test_prefills_that_share_blocks_see_their_own_exact_rows(nibble, idle):
         step.table[b, :2] = step.case.feeds["table"][b, :2] = step.table[0, :2]
         for past in ("past_k", "past_v"):
             step.parts[b].feeds[past][:, :, :64] = step.parts[0].feeds[past][:, :, :64]
+        own = step.parts[b].feeds
+        SMALL.match_oldest_key(own["past_recent"][0], own["past_k"][0], step.sequences[b][0])
+        step.case.feeds["past_recent"][step.slots[b, 0]] = own["past_recent"][0]
     session = nibble.open(step.case.model())
     step.check_on(session)
     assert "packed_join" in session.kernels()
@@ -106,6 +109,30 @@ def test_going_back_too_far_is_refused_before_anything_changes(nibble, attention
     with pytest.raises(REFUSED, match="go back"):
         step(longest - SPARE - 2)
     for start in (FIRST, 0):
+        assert np.isfinite(step(start)["Y"]).all()
+
+
+@pytest.mark.parametrize("attention", [SMALL, slow(ODD)], ids=["turbo4", "q8"])
+def test_a_ragged_step_refuses_going_back_too_far_but_not_another_computations_rows(nibble, attention):
+    longest = attention.recent + 60
+    prompt, token = RecentRagged(attention, [(0, longest)] * 2), RecentRagged(attention, [(longest, 1)] * 2)
+    session = nibble.open(prompt.case.model())
+    outputs = prompt.run(session)
+    state = {past: outputs[present] for present, past in STATES.items()}
+    # Another computation differs by far less than this fifth.
+    state["past_recent"] += normal(np.random.default_rng(0), FP16, *state["past_recent"].shape, std=0.2)
+    places = {"table": prompt.table, "recent_slots": prompt.slots[:, [1, 1]].copy()}
+    bound = Bound(session, token.case.feeds | state | places, STATES)
+
+    def step(start):
+        return bound.run({"past_lengths": np.array([longest, start], np.int32)})
+
+    for start in (longest - SPARE - 2, longest - 40, FIRST + 1):
+        with pytest.raises(REFUSED, match=f"goes on from {start} tokens.* go back by at most {SPARE} "):
+            step(start)
+    for past, rows in state.items():
+        assert download(bound.inputs[past]).tobytes() == rows.tobytes(), past
+    for start in (longest - SPARE, FIRST, 0):
         assert np.isfinite(step(start)["Y"]).all()
 
 

@@ -36,6 +36,14 @@ class RecentAttention(PackedAttention):
         at = at[(at < FIRST) | (at >= length - ring)]
         return at, np.where(at < FIRST, at, FIRST + (at - FIRST) % ring)
 
+    def match_oldest_key(self, exact: Array, keys: Array, start: int) -> None:
+        """Gives the oldest key that a step from `start` sees exactly the signs of its packed one."""
+        at, rows = self.held(start)
+        if (oldest := max(start + 1 - self.recent, FIRST)) < start:
+            key = exact[:, rows[at == oldest].item(), : packed.padded(self.size)]
+            codes = packed.unpack(self.keys, keys[:, oldest])[1]
+            np.copysign(key, packed.levels(self.keys, self.size)[codes].astype(FP16), out=key)
+
     def case(self, lengths: Sequence[int], new: int, *, attributes: dict[str, Any] | None = None, **step: Any) -> Case:
         version = {"format_version": 2, "recent_tokens": self.recent}
         case = super().case(lengths, new, attributes=version | (attributes or {}), **step)
@@ -43,13 +51,10 @@ class RecentAttention(PackedAttention):
         past = np.full((len(lengths), self.kv_heads, FIRST + self.recent + SPARE, width), np.nan, FP16)
         for b, length in enumerate(lengths):
             start = 0 if case.feeds["total"] == new else length - new
-            at, rows = self.held(start)
+            _, rows = self.held(start)
             vectors = normal(rng, FP16, self.kv_heads, len(rows), 2, self.size) @ packed.rotation(self.size).T
             past[b][:, rows] = vectors.reshape(self.kv_heads, len(rows), width)
-            if (oldest := max(start + 1 - self.recent, FIRST)) < start:
-                key = past[b, :, rows[at == oldest].item(), : width // 2]
-                codes = packed.unpack(self.keys, case.feeds["past_k"][b, :, oldest])[1]
-                np.copysign(key, packed.levels(self.keys, self.size)[codes].astype(FP16), out=key)
+            self.match_oldest_key(past[b], case.feeds["past_k"][b], start)
         case.feeds["past_recent"], case.expected["present_recent"] = past, np.zeros(0, FP16)
         attention = case.nodes[0]
         attention.input.extend([""] * (18 - len(attention.input)) + ["past_recent"])

@@ -36,8 +36,7 @@ pub(crate) fn lower(graph: &mut Graph<'_>) -> Result<()> {
         let positions = operands.positions.filter(|_| settings.rotary);
         let past_keys = operands.past.map(|[keys, _]| keys);
         let rotary_table = operands.tables.filter(|_| settings.rotary).map(|[cos, _]| cos);
-        let exact = operands.recent.zip(settings.recent).zip(settings.packed);
-        let exact_keys = exact.map(|((rows, tokens), [format, _])| ExactKeys { rows: rows.past, tokens, format });
+        let exact_keys = ExactKeys::of(&settings, &operands);
         // A checker needs these three, so it cannot serve a node that gets them from further on.
         let needed = [past_keys, rotary_table, exact_keys.map(|exact| exact.rows)];
         let ready = needed.into_iter().flatten().filter_map(|id| site.position(id)).max();

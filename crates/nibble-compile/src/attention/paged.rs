@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result, ensure};
 use nibble_graph::nodes::{
-    Attention, AttentionOperands, CacheView, PagedCache, PagedLengths, Pages, TableCheck, WorkLists,
+    Attention, AttentionOperands, CacheView, ExactKeys, PagedCache, PagedLengths, Pages, TableCheck, WorkLists,
 };
 use nibble_graph::schema::PagedAttention;
 use nibble_graph::{DataType, Graph, Node};
@@ -40,10 +40,10 @@ pub(crate) fn lower(graph: &mut Graph<'_>) -> Result<()> {
         let name = node.name.clone();
         let mut nodes = head_norms::absorb(site, &mut settings, &mut operands);
         let rotary_table = operands.tables.filter(|_| settings.rotary).map(|[cos, _]| cos);
-        let recent = operands.recent.map(|recent| recent.past);
-        let cache = PagedCache { keys: operands.past?[0], recent, rotary_table, layout, window: settings.window };
+        let exact_keys = ExactKeys::of(&settings, &operands);
+        let cache = PagedCache { keys: operands.past?[0], rotary_table, exact_keys, layout, window: settings.window };
         // A checker cannot serve a node that gets one of these from further on.
-        let needs = inputs.values().into_iter().chain([Some(cache.keys), recent, rotary_table]).flatten();
+        let needs = inputs.values().into_iter().chain(cache.values()).flatten();
         let ready = needs.filter_map(|id| site.position(id)).max();
         let candidates = checkers.entry(inputs.offsets).or_default();
         let index = candidates.partition_point(|checker| Some(checker.at) <= ready);

@@ -213,6 +213,13 @@ pub struct ExactKeys {
     pub format: CacheFormat,
 }
 
+impl ExactKeys {
+    /// Those of an attention node, if it has exact rows.
+    pub fn of(settings: &AttentionSettings, operands: &AttentionOperands) -> Option<Self> {
+        Some(Self { rows: operands.recent?.past, tokens: settings.recent?, format: settings.packed?[0] })
+    }
+}
+
 impl Operator for Lengths {
     fn op_type(&self) -> &'static str {
         "Lengths"

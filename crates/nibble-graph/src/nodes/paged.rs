@@ -1,6 +1,6 @@
 //! What attention on a paged cache adds: `PagedLengths`, which checks a ragged step once for all layers, and [`Pages`].
 
-use super::{Operator, operands};
+use super::{ExactKeys, Operator, operands};
 use crate::ValueId;
 
 /// The order of a paged cache's axes. A row is one head of one token.
@@ -83,12 +83,18 @@ pub struct TableCheck {
 /// What [`PagedLengths`] knows of one attention node.
 #[derive(Clone, Copy, Debug)]
 pub struct PagedCache {
-    /// Of these three only the shapes are read.
+    /// Of these two only the shapes are read, unless there are `exact_keys`.
     pub keys: ValueId,
-    pub recent: Option<ValueId>,
     pub rotary_table: Option<ValueId>,
+    pub exact_keys: Option<ExactKeys>,
     pub layout: BlockLayout,
     pub window: Option<usize>,
+}
+
+impl PagedCache {
+    pub fn values(&self) -> [Option<ValueId>; 3] {
+        [Some(self.keys), self.exact_keys.map(|exact| exact.rows), self.rotary_table]
+    }
 }
 
 impl PagedInputs {
@@ -107,7 +113,7 @@ impl Operator for PagedLengths {
         let mut inputs = operands![self.step];
         for table in &self.tables {
             inputs.extend(table.inputs.values());
-            inputs.extend(table.caches.iter().flat_map(|cache| [Some(cache.keys), cache.recent, cache.rotary_table]));
+            inputs.extend(table.caches.iter().flat_map(PagedCache::values));
         }
         inputs
     }

@@ -7,6 +7,7 @@ use nibble_graph::{DataType, Node};
 
 use super::decode::MOST_TOKENS;
 use super::lengths::{MOST, scalar};
+use super::packed::check_paged_exact_rows;
 use crate::{Call, Op, Planner};
 
 /// A run of the kernels' tiles must not leave its block.
@@ -78,7 +79,8 @@ fn limits(planner: &Planner<'_>, table: &TableCheck) -> Result<Limits> {
         let earlier = std::mem::replace(&mut limits.block_size, size);
         ensure!([0, size].contains(&earlier), "caches with blocks of {earlier} and {size} tokens share a block_table");
         let table_rows = planner.optional(cache.rotary_table).and_then(|cos| cos.shape.first().copied());
-        let recent_pool = planner.optional(cache.recent).and_then(|pool| pool.shape.first().copied());
+        let exact_rows = planner.optional(cache.exact_keys.map(|exact| exact.rows));
+        let recent_pool = exact_rows.and_then(|pool| pool.shape.first().copied());
         limits.recent_pool = limits.recent_pool.min(recent_pool.unwrap_or(most));
         limits.blocks = limits.blocks.min(blocks);
         limits.table_rows = limits.table_rows.min(table_rows.unwrap_or(most));
@@ -156,5 +158,5 @@ fn check(planner: &mut Planner<'_>, table: &TableCheck, tokens: usize) -> Result
             .int("slot_columns", slot_columns)
             .int("recent_pool", recent_pool),
     );
-    Ok(())
+    if sequences * tokens > 0 { check_paged_exact_rows(planner, table, &spans) } else { Ok(()) }
 }

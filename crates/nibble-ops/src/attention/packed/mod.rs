@@ -10,7 +10,7 @@ use nibble_graph::DataType;
 use nibble_graph::packed::{CacheFormat, SPARE_TOKENS, padded_head_size};
 
 use self::recent::Recent;
-pub(super) use self::recent::check_exact_rows;
+pub(super) use self::recent::{check_exact_rows, check_paged_exact_rows};
 use super::decode::{MOST_TOKENS, Tiling};
 use super::problem::{Problem, dense_pair};
 use crate::strided::blocks;

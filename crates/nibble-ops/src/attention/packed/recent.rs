@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Result, ensure};
 use nibble_device::KernelSpec;
 use nibble_graph::DataType;
-use nibble_graph::nodes::CacheLength;
+use nibble_graph::nodes::{CacheLength, ExactKeys, TableCheck};
 use nibble_graph::packed::{SPARE_TOKENS, recent_shape};
 
 use super::Packed;
@@ -56,31 +56,74 @@ pub(in crate::attention) fn check_exact_rows(
 ) -> Result<()> {
     let layers = caches.iter().filter_map(|cache| cache.exact_keys.zip(cache.past_keys));
     for (exact, keys) in layers.map(|layer| (layer.0.tokens, layer)).collect::<BTreeMap<_, _>>().into_values() {
-        let (keys, rows) = (planner.input(keys)?, planner.input(exact.rows)?);
-        // The attention node refuses other shapes, and says why.
-        let (&[_, kv_heads, cache_rows, _], &[.., width]) = (&keys.shape[..], &rows.shape[..]) else { continue };
-        let (batch, padded) = (spans.shape[0], width / 2);
-        let (Ok(row_bytes), Ok([kept, width])) = (exact.format.row_bytes(padded), recent_shape(exact.tokens, padded))
-        else {
-            continue;
-        };
-        if keys.shape != [batch, kv_heads, cache_rows, row_bytes] || rows.shape != [batch, kv_heads, kept, width] {
+        let (keys, rows, batch) = (planner.input(keys)?, planner.input(exact.rows)?, spans.shape[0]);
+        if keys.shape.first() != Some(&batch) || rows.shape.first() != Some(&batch) {
             continue;
         }
-        let kernel = KernelSpec::new("packed/check.cu", "packed_check").with("ELEMENT", "f16").with("HEAD", padded);
-        let kernel = kernel.with("KEY_BITS", exact.format.bits()).with("VALUE_BITS", 8).with("RECENT", exact.tokens);
-        let call = Call::new(kernel, [blocks(batch * kv_heads, 1)?, 1, 1], 32)
-            .reads("spans", spans.place)
-            .reads("keys", planner.contiguous_place(keys)?)
-            .reads("rows", planner.contiguous_place(rows)?)
-            .check(
-                "gone_back",
-                "a sequence goes on from {value} tokens, but past_recent does not hold the newest of those. With \
-                 recent_tokens it can go back by at most {limit} from the longest that it has been; start it anew",
-            );
-        planner.launch(call.int("kv_heads", kv_heads).int("cache_rows", cache_rows));
+        if let Some(call) = check_call(planner, "packed/check.cu", exact, keys, spans, batch)? {
+            planner.launch(call.int("cache_rows", keys.shape[2]));
+        }
     }
     Ok(())
+}
+
+/// The same for a ragged step, by `kernels/packed/check_paged.cu`. It looks at the first of such layers, whose keys differ
+/// least between two computations of a shared prefix.
+pub(in crate::attention) fn check_paged_exact_rows(
+    planner: &mut Planner<'_>,
+    table: &TableCheck,
+    spans: &Tensor,
+) -> Result<()> {
+    let Some(slots) = planner.optional(table.inputs.recent_slots) else { return Ok(()) };
+    let block_table = planner.input(table.inputs.block_table)?;
+    let layers = table.caches.iter().rev().filter_map(|cache| {
+        let exact = cache.exact_keys?;
+        Some(((exact.tokens, exact.tokens.min(cache.window.unwrap_or(usize::MAX))), (exact, cache.keys)))
+    });
+    for ((_, seen), (exact, keys)) in layers.collect::<BTreeMap<_, _>>() {
+        let keys = planner.input(keys)?;
+        if let Some(call) = check_call(planner, "packed/check_paged.cu", exact, keys, spans, slots.shape[0])? {
+            let call = call
+                .reads("table", planner.contiguous_place(block_table)?)
+                .reads("slots", planner.contiguous_place(slots)?)
+                .int("columns", block_table.shape[1])
+                .int("slot_columns", slots.shape[1]);
+            planner.launch(call.int("block_size", keys.shape[2]).int("seen", seen));
+        }
+    }
+    Ok(())
+}
+
+/// A check's call, as far as both have the same arguments. There is none for shapes that the attention node will refuse.
+fn check_call(
+    planner: &mut Planner<'_>,
+    source: &'static str,
+    exact: ExactKeys,
+    keys: &Tensor,
+    spans: &Tensor,
+    sequences: usize,
+) -> Result<Option<Call>> {
+    let rows = planner.input(exact.rows)?;
+    let (&[_, kv_heads, _, row_bytes], &[_, heads, kept, width]) = (&keys.shape[..], &rows.shape[..]) else {
+        return Ok(None);
+    };
+    let padded = width / 2;
+    let wanted = (exact.format.row_bytes(padded).ok(), recent_shape(exact.tokens, padded).ok());
+    if heads != kv_heads || wanted != (Some(row_bytes), Some([kept, width])) {
+        return Ok(None);
+    }
+    let kernel = KernelSpec::new(source, "packed_check").with("ELEMENT", "f16").with("HEAD", padded);
+    let kernel = kernel.with("KEY_BITS", exact.format.bits()).with("VALUE_BITS", 8).with("RECENT", exact.tokens);
+    let call = Call::new(kernel, [blocks(sequences * kv_heads, 1)?, 1, 1], 32)
+        .reads("spans", spans.place)
+        .reads("keys", planner.contiguous_place(keys)?)
+        .reads_vectors("rows", planner.contiguous_place(rows)?)
+        .check(
+            "gone_back",
+            "a sequence goes on from {value} tokens, but past_recent does not hold the newest of those. With \
+             recent_tokens it can go back by at most {limit} from the longest that it has been; start it anew",
+        );
+    Ok(Some(call.int("kv_heads", kv_heads)))
 }
 
 impl Packed<'_> {
