@@ -5,6 +5,7 @@
 // Parameters: those of variant.cuh for the cache.
 // blockIdx.x is one KV head of every n-th sequence, and blockIdx.z picks keys or values. A thread keeps to eight
 // channels.
+#include "attention/long_sequences.cuh"
 #include "attention/variant.cuh"
 #include "common/chunk.cuh"
 
@@ -30,7 +31,6 @@ constexpr int kThreads = 256, kChunks = kHead / kChunk, kRows = kThreads / kChun
 DEVICE void requantize(const Params& p, int sequence, int head) {
   const Problem<Variant>& problem = p.problem;
   const auto span = problem.spans[sequence];
-  if (problem.tokens_of(span) < p.least_tokens) return;
   const int chunk = threadIdx.x % kChunks;
   Codes* cache = p.caches[blockIdx.z];
   Chunk<T>* copy = reinterpret_cast<Chunk<T>*>(blockIdx.z ? problem.values : problem.keys);
@@ -75,8 +75,8 @@ DEVICE void requantize(const Params& p, int sequence, int head) {
 NIBBLE_KERNEL(kThreads, 4) {
   release_next();
   await_previous();
-  if (p.problem.fault->raised || threadIdx.x >= kRows * kChunks) return;
-  const int kv_heads = p.problem.kv_heads;
-  for (int sequence = blockIdx.x / kv_heads; sequence < p.problem.batch; sequence += gridDim.x / kv_heads)
-    requantize(p, sequence, blockIdx.x % kv_heads);
+  if (p.problem.fault->raised) return;
+  each_long_sequence(p.problem, p.least_tokens, [&](int sequence) {
+    if (threadIdx.x < kRows * kChunks) requantize(p, sequence, blockIdx.x % p.problem.kv_heads);
+  });
 }

@@ -9,6 +9,7 @@
 // Sequences that share a block of a paged cache share its expanded copy too, since they write the same there. That does
 // not hold for exact rows, of which each has its own. So such blocks get private copies, and the flash kernels a table
 // that names those.
+#include "attention/long_sequences.cuh"
 #include "common/pairs.cuh"
 #include "packed/recent.cuh"
 
@@ -87,8 +88,7 @@ DEVICE void copy_exact(const Params& p, int sequence, Range positions) {
 
 DEVICE void copy_newest(const Params& p, int sequence) {
   const auto span = p.problem.spans[sequence];
-  if (p.problem.tokens_of(span) >= p.least_tokens)
-    copy_exact(p, sequence, {larger(span.start + 1 - p.problem.window, 0), span.length});
+  copy_exact(p, sequence, {larger(span.start + 1 - p.problem.window, 0), span.length});
 }
 
 template <class F>
@@ -98,7 +98,6 @@ DEVICE void expand(const Params& p, T* cache, int sequence) {
   const Problem<Variant>& problem = p.problem;
   const int vector = threadIdx.x % kRowVectors;
   const auto span = problem.spans[sequence];
-  if (problem.tokens_of(span) < p.least_tokens) return;
   write_table(p, problem, span);
   const int first_tile = larger(span.start + 1 - problem.window, 0) / p.tile_keys;
   const int begin = larger(first_tile * p.tile_keys, problem.first_held(span));
@@ -128,12 +127,11 @@ NIBBLE_KERNEL(kThreads, 1) {
   release_next();
   await_previous();
   if (p.problem.fault->raised) return;
-  const int kv_heads = p.problem.kv_heads;
-  for (int sequence = blockIdx.x / kv_heads; sequence < p.problem.batch; sequence += gridDim.x / kv_heads) {
+  each_long_sequence(p.problem, p.least_tokens, [&](int sequence) {
     if constexpr (NEWEST) {
       copy_newest(p, sequence);
     } else {
       blockIdx.z == 0 ? expand<Keys>(p, p.problem.keys, sequence) : expand<Values>(p, p.problem.values, sequence);
     }
-  }
+  });
 }

@@ -65,6 +65,14 @@ def test_mixed_steps(each_arch, form):
     assert session.kernels() & {"attention_decode", "packed_decode"}
 
 
+@pytest.mark.parametrize("form", ["turbo3", "int8"])
+def test_prompts_among_many_sequences_are_expanded(nibble, form):
+    """A warp looks at 32 of every fourth sequence at once. It finds two prompts in its first look, one in the next."""
+    mix = [(0, 0)] * 140
+    mix[1], mix[2], mix[125], mix[133] = (40, 17), (9, 1), (0, 20), (3, 18)
+    assert check(nibble, mix, **FORMS[form]).kernels("attention_prefill")
+
+
 @each_form
 def test_a_window_reads_no_block_that_has_left_it(each_arch, form):
     for window in (5, 150):
