@@ -77,33 +77,37 @@ class PlainHead {
     }
   }
 
- private:
-  DEVICE void normalize(Lanes& x, bool is_key) const {
-    float sum = 0;
-#pragma unroll
-    for (int i = 0; i < 2 * kLaneQuads; ++i) {
-      const float low = low_of<T>(x.words[i / 2][i % 2]), high = high_of<T>(x.words[i / 2][i % 2]);
-      sum = fmaf(high, high, fmaf(low, low, sum));
-    }
-    const float factor = fast_rsqrt(fmaf(warp_sum(sum), 1.f / kHead, epsilon_));
-#pragma unroll
-    for (int i = 0; i < 2 * kLaneQuads; ++i) {
-      u32& word = x.words[i / 2][i % 2];
-      const u32 gain = is_key ? k_gain_.words[i / 2][i % 2] : q_gain_.words[i / 2][i % 2];
-      word = pack_pair<T>(low_of<T>(word) * factor * low_of<T>(gain), high_of<T>(word) * factor * high_of<T>(gain));
-    }
+  // The steps of that, for a kernel that holds heads in another way.
+  DEVICE static float add_squares(float sum, u32 word) {
+    return fmaf(high_of<T>(word), high_of<T>(word), fmaf(low_of<T>(word), low_of<T>(word), sum));
   }
-
-  DEVICE static Float2 turn(float a, float b, float cos, float sin) {
-    return {fmaf(a, cos, -(b * sin)), fmaf(a, sin, b * cos)};
+  DEVICE static float factor_for(float squares, float epsilon) {
+    return fast_rsqrt(fmaf(squares, 1.f / kHead, epsilon));
   }
-
+  DEVICE static void scale(u32& word, float factor, u32 gain) {
+    word = pack_pair<T>(low_of<T>(word) * factor * low_of<T>(gain), high_of<T>(word) * factor * high_of<T>(gain));
+  }
   DEVICE static void rotate(u32 (&quad)[2], u32 cos, u32 sin) {
     const float x[4] = {low_of<T>(quad[0]), high_of<T>(quad[0]), low_of<T>(quad[1]), high_of<T>(quad[1])};
     const Float2 first = turn(x[0], x[kInterleaved ? 1 : 2], low_of<T>(cos), low_of<T>(sin));
     const Float2 second = turn(x[kInterleaved ? 2 : 1], x[3], high_of<T>(cos), high_of<T>(sin));
     quad[0] = pack_pair<T>(first.x, kInterleaved ? first.y : second.x);
     quad[1] = pack_pair<T>(kInterleaved ? second.x : first.y, second.y);
+  }
+
+ private:
+  DEVICE void normalize(Lanes& x, bool is_key) const {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < 2 * kLaneQuads; ++i) sum = add_squares(sum, x.words[i / 2][i % 2]);
+    const float factor = factor_for(warp_sum(sum), epsilon_);
+#pragma unroll
+    for (int i = 0; i < 2 * kLaneQuads; ++i)
+      scale(x.words[i / 2][i % 2], factor, is_key ? k_gain_.words[i / 2][i % 2] : q_gain_.words[i / 2][i % 2]);
+  }
+
+  DEVICE static Float2 turn(float a, float b, float cos, float sin) {
+    return {fmaf(a, cos, -(b * sin)), fmaf(a, sin, b * cos)};
   }
 
   Lanes q_gain_, k_gain_;

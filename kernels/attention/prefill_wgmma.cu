@@ -2,6 +2,8 @@
 //
 // Parameters: those of variant.cuh for the cache and the softmax, with a head size of 64, 128 or 256; those of
 // prefill_ring.cuh. With CHUNK_TILES it gives the bits of the decode kernel; with 0 it treats all keys as one chunk.
+// Given those for the head too, it takes a rectangular step's queries as the node receives them, and prepares them
+// itself (prefill_queries.cuh).
 //
 // Blocks are persistent. One warpgroup feeds tiles of keys and values through two rings. Two others hold 64 queries
 // each, and take turns on the tensor cores: while one multiplies, the other works out its softmax. The queries are in
@@ -9,6 +11,9 @@
 #include "attention/prefill_ring.cuh"
 #include "ptx/predicated.cuh"
 #include "ptx/wgmma_shared.cuh"
+#ifdef ROTARY
+#include "attention/prefill_queries.cuh"
+#endif
 
 // Without chunks the weights' total is taken before they are rounded, so a mean of fp16's largest values can come out
 // just above them.
@@ -26,6 +31,11 @@ struct Params {
   const QueryRun* runs;  // of a ragged step
   Float2* reports;       // [batch, tokens, heads], with REPORTS
   int most_runs;
+  int paired_runs;  // see `find_task`
+  i64 query_stride;
+#ifdef ROTARY
+  HeadConstants<T> constants;
+#endif
 };
 
 constexpr int kQueries = 16 * kWarps, kConsumers = kWarps * kWarp, kThreads = kConsumers + kWarpgroup;
@@ -48,11 +58,21 @@ struct Shared {
 };
 
 // The block's task in this round, if any. Long runs come first, and rounds alternate in direction to even the load.
+//
+// That has all KV heads in use at once, and those of the longest runs would not fit L2. So the first `paired_runs`,
+// whose tasks fill an even number of rounds, are dealt one KV head after another. A block takes the i-th longest of
+// them and then the i-th shortest, which together have as many keys as any other such pair.
 DEVICE bool find_task(Task& task, const Params& p, int round) {
   const int per_run = Task::per_run(p.problem);
   const int index = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
   if (index >= per_run * p.most_runs) return false;
-  if (!task.find(p.problem, p.runs, index % per_run, index / per_run, p.most_runs, kQueries)) return false;
+  u32 within_run = u32(index) % per_run, run = u32(index) / per_run;
+  if (!kIsPaged<Variant> && run < p.paired_runs) {
+    const u32 pair = round / 2 * gridDim.x + blockIdx.x, group = p.problem.group, half = p.paired_runs / 2;
+    within_run = pair / group / half * group + pair % group;
+    run = round % 2 ? p.paired_runs - 1 - pair / group % half : pair / group % half;
+  }
+  if (!task.find(p.problem, p.runs, within_run, run, p.most_runs, kQueries)) return false;
   task.tiles.end = larger(task.tiles.end, task.tiles.begin + 1);
   return true;
 }
@@ -189,8 +209,11 @@ struct Consumer {
     pin_sums();
 #pragma unroll
     for (int i = 0; i < kKeys / 4; ++i) weights[i / 4][i % 4] = pack_pair<T>(scores[2 * i], scores[2 * i + 1]);
+    // Deep in a sequence a maximum seldom rises, and the card's power is the limit.
+    if (factors[0] != 1 || factors[1] != 1) {
 #pragma unroll
-    for (int i = 0; i < kHead / 2; ++i) sums[i] *= factors[i / 2 % 2];
+      for (int i = 0; i < kHead / 2; ++i) sums[i] *= factors[i / 2 % 2];
+    }
     if constexpr (kChunked) totals[0] *= factors[0], totals[2] *= factors[1];
 #pragma unroll
     for (auto& fragment : weights) pin(fragment);
@@ -257,10 +280,10 @@ struct Consumer {
   }
 #endif
 
-  // Of the lane's first channel of query q, in the queries and the output.
-  DEVICE i64 offset(const Problem<Variant>& problem, const Task& task, int warp, int q) const {
+  // Of the lane's first channel of query q, in rows of this stride.
+  DEVICE i64 offset(const Problem<Variant>& problem, const Task& task, int warp, int q, i64 stride) const {
     const int token = task.first_token + warp * 16 + lane / 4 + 8 * q;
-    return (problem.token_row(task.sequence, task.span, token) * problem.heads() + task.head) * kHead + lane % 4 * 2;
+    return problem.token_row(task.sequence, task.span, token) * stride + task.head * kHead + lane % 4 * 2;
   }
 
   // Needs the previous task's scores finished.
@@ -271,7 +294,7 @@ struct Consumer {
     const int left = p.problem.tokens_of(task.span) - (task.first_token + warp * 16 + lane / 4);
 #pragma unroll
     for (int i = 0; i < 4 * kHeadSteps; ++i) {
-      const u32* from = reinterpret_cast<const u32*>(p.queries + offset(p.problem, task, warp, i % 2));
+      const u32* from = reinterpret_cast<const u32*>(p.queries + offset(p.problem, task, warp, i % 2, p.query_stride));
       queries[i / 4][i % 4] = load_if(i % 2 * 8 < left, from + i / 2 * 4);
     }
 #endif
@@ -292,6 +315,14 @@ struct Consumer {
       softmax(p.scoring, seen, bias_rows, tile * kKeys,
               by_all.begin <= tile * kKeys && (tile + 1) * kKeys <= by_all.end);
     };
+#ifdef ROTARY
+#pragma unroll
+    for (int q = 0; q < 2; ++q) {
+      const int own = smaller(token + 8 * q, last_token);
+      prepare_query(queries, q, p.constants, problem.token_row(task.sequence, task.span, own), task.span.start + own,
+                    lane % 4);
+    }
+#endif
     clear_sums();
     maximum[0] = maximum[1] = kNoMaximum;
 #pragma unroll
@@ -344,7 +375,7 @@ struct Consumer {
       float total = totals[2 * q];
       if constexpr (!kChunked) total += shuffle_xor(total, 1), total += shuffle_xor(total, 2);
       if (token + 8 * q >= problem.tokens_of(task.span)) continue;
-      const i64 at = offset(problem, task, warp, q);
+      const i64 at = offset(problem, task, warp, q, problem.heads() * kHead);
       if constexpr (Variant::kReports)
         if (lane % 4 == 0) p.reports[at / kHead] = {maximum[q], total};
       const float normalizer = p.scoring.normalizer(maximum[q], total, task.head);

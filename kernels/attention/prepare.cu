@@ -9,7 +9,7 @@ struct Params {
   Projections<T> in;
   HeadConstants<T> constants;
   CacheScales scales;
-  T* queries;  // [batch, tokens, heads, head size]
+  T* queries;  // [batch, tokens, heads, head size]; or null, if the next launch prepares them itself
 };
 
 using Head = Variant::Head;
@@ -20,7 +20,7 @@ NIBBLE_KERNEL(kThreads, 1) {
   await_previous();
   const Problem<Variant>& problem = p.problem;
   const int lane = threadIdx.x % kWarp, heads = problem.heads(), all_heads = heads + 2 * problem.kv_heads;
-  const int first = (blockIdx.y * kWarps + threadIdx.x / kWarp) * kWarpHeads;
+  const int first = (p.queries ? 0 : heads) + (blockIdx.y * kWarps + threadIdx.x / kWarp) * kWarpHeads;
   const i64 row = blockIdx.x;
   if (first >= all_heads) return;
 

@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from support.attention import Attention, check_in_place
-from support.compare import TOLERANCE, assert_close
+from support.attention import CACHES, Attention, check_in_place
+from support.compare import TOLERANCE, assert_close, assert_same_bits
+from support.provider import Bound
 from support.values import BF16, FP16
 
 LLAMA = Attention(packed=True, rotary=64, table_rows=4352)
@@ -94,6 +95,26 @@ def test_wide_heads_over_many_tiles(each_arch, attention):
     """On Hopper their queries pass through shared memory, which a block's tasks use in turn."""
     assert is_prefill(check(each_arch, attention, [900, 65, 641], 900, queries=96))
     assert is_prefill(check(each_arch, attention, [700], 129))
+
+
+@pytest.mark.gpu
+@BOTH
+def test_runs_that_are_dealt_by_kv_head(nibble, attention):
+    """On 132 multiprocessors, 22 of the 24 runs of 12 heads fill two rounds."""
+    assert is_prefill(check(nibble, replace(attention, heads=12, kv_heads=3), [3100], 3000, queries=200))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("attention", [replace(LLAMA, norm=True), QWEN3], ids=["packed", "separate"])
+def test_queries_get_the_same_bits_in_the_prefill_kernel(nibble, attention):
+    """With fusion, Hopper's kernel normalises and rotates them itself."""
+    case = attention.step([400, 290], 150, capacity=400, positions=np.arange(300).reshape(2, 150)[:, ::-1] * 7)
+    fused, separate = (nibble.open(case.model(), fusion=fusion) for fusion in (1, 0))
+    got = check_in_place(case, fused)["Y"]
+    assert_same_bits(got, check_in_place(case, separate)["Y"])
+    if not attention.packed:
+        assert_same_bits(got, Bound(fused, case.feeds, CACHES | {"Y": "q"}).run()["Y"])
+    assert is_prefill(fused.kernels())
 
 
 @pytest.mark.parametrize(

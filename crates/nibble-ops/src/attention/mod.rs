@@ -85,6 +85,10 @@ fn attend(planner: &mut Planner<'_>, problem: &Problem, absolute: Place) -> Resu
         planner.offer(|planner| decode::phase(planner, problem, 1));
         return Ok(());
     }
+    if prefill::can_prepare_queries(planner.target, problem) {
+        append(planner, problem, None);
+        return prefill::plan_with_queries(planner, problem);
+    }
     let queries = prepare(planner, problem)?;
     attend_prepared(planner, problem, queries, absolute)?;
     if can_prepare_inside(planner, problem) && problem.settings.gated.is_none() {
@@ -143,10 +147,17 @@ fn copy_heads(
 
 /// Appends this step's keys and values to the cache, and returns the normalised and rotated queries.
 fn prepare(planner: &mut Planner<'_>, problem: &Problem) -> Result<Rows> {
+    let width = problem.settings.heads * problem.head_size;
+    let queries = planner.scratch(problem.settings.dtype, &[problem.batch * problem.tokens, width]).address()?;
+    append(planner, problem, Some(queries));
+    Ok((queries, width))
+}
+
+/// The launch of that. Without `queries` it leaves them to the next.
+fn append(planner: &mut Planner<'_>, problem: &Problem, queries: Option<Place>) {
     let AttentionSettings { dtype, heads, kv_heads, .. } = problem.settings;
-    let (rows, width) = (problem.batch * problem.tokens, heads * problem.head_size);
-    let queries = planner.scratch(dtype, &[rows, width]).address()?;
-    let all_heads = if problem.borrowed { heads } else { heads + 2 * kv_heads };
+    let rows = problem.batch * problem.tokens;
+    let all_heads = queries.map_or(0, |_| heads) + if problem.borrowed { 0 } else { 2 * kv_heads };
     let is_usual = dtype.is_half() && !problem.borrowed;
     let (kernel, block_heads) = if is_usual {
         (problem.kernel("attention/prepare.cu", "attention_prepare"), 24)
@@ -158,5 +169,4 @@ fn prepare(planner: &mut Planner<'_>, problem: &Problem) -> Result<Rows> {
         .traffic(2 * dtype.bytes(rows * all_heads * problem.head_size));
     let call = problem.append_inputs(problem.append(call), problem.projections);
     planner.launch(if is_usual { problem.append_scales(call) } else { call }.writes("queries", queries));
-    Ok((queries, width))
 }

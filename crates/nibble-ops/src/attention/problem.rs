@@ -354,15 +354,19 @@ impl Problem {
     /// Appends `Projections` and then `HeadConstants`.
     pub fn append_inputs(&self, call: Call, projections: [Rows; 3]) -> Call {
         let [(q, q_stride), (k, k_stride), (v, v_stride)] = projections;
-        let [cos, sin, positions, q_gain, k_gain] = self.head_constants;
-        let call = call.nested("in", |call| {
+        self.append_constants(call.nested("in", |call| {
             call.reads_vectors("q", q)
                 .reads_vectors("k", k)
                 .reads_vectors("v", v)
                 .long("q_stride", q_stride)
                 .long("k_stride", k_stride)
                 .long("v_stride", v_stride)
-        });
+        }))
+    }
+
+    /// Appends `HeadConstants`.
+    pub fn append_constants(&self, call: Call) -> Call {
+        let [cos, sin, positions, q_gain, k_gain] = self.head_constants;
         call.nested("constants", |call| {
             call.reads_vectors("cos", cos)
                 .reads_vectors("sin", sin)

@@ -113,9 +113,9 @@ fn attend_in_two_passes(
         y: planner.scratch(settings.dtype, &[heads, packed.padded]).address()?,
         ..distant
     };
-    prefill::plan_part(planner, &distant, queries, Some(Part { lag: recent, reports: reports[0] }))?;
+    prefill::plan_part(planner, &distant, queries, Part { lag: recent, reports: reports[0] })?;
     expand(planner, packed, &newest, own, true)?;
-    prefill::plan_part(planner, &newest, queries, Some(Part { lag: 0, reports: reports[1] }))?;
+    prefill::plan_part(planner, &newest, queries, Part { lag: 0, reports: reports[1] })?;
 
     let call = Call::new(packed.problem.kernel("packed/join.cu", "packed_join"), [heads.div_ceil(8), 1, 1], 256)
         .traffic(settings.dtype.bytes(heads * (2 * packed.padded + head_size)));
