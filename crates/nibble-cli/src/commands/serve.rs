@@ -39,7 +39,7 @@ pub struct Args {
     #[arg(long, value_name = "N", value_parser = count)]
     cache_tokens: Option<usize>,
     /// The most prompt tokens in one step
-    #[arg(long, value_name = "N", default_value_t = Limits::DEFAULT.prefill_chunk, value_parser = count)]
+    #[arg(long, value_name = "N", default_value_t = 2048, value_parser = count)]
     prefill_chunk: usize,
     #[command(flatten)]
     speculation: SpeculationArgs,

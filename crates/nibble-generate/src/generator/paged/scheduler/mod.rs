@@ -22,6 +22,9 @@ pub(super) const GRAIN: usize = 128;
 /// With about this many tokens before it, a token's attention takes as long as its products: Qwen3-8B has 15 GFLOP of
 /// products a token and 0.6 MFLOP of attention a key, which runs at two thirds of their speed.
 const EVEN_DEPTH: usize = 16_384;
+/// Steps with more tokens than this gain a few percent of throughput, and hold the streams up for longer. So while there
+/// are streams, they are only for when requests wait.
+const SMOOTH_TOKENS: usize = 1024;
 
 /// The guesses of some sequences' next tokens.
 pub(super) type Drafts = HashMap<RequestId, Vec<u32>>;
@@ -38,7 +41,7 @@ pub(super) struct Budget {
 
 impl Budget {
     pub fn most_tokens(&self) -> usize {
-        self.prefill_chunk.max(self.sequences - 1 + self.least_for_prompts())
+        self.prefill_chunk.max(self.sequences - 1 + least_for_prompts(self.prefill_chunk))
     }
 
     /// The most tokens of a step with drafts, in which each has a row.
@@ -46,20 +49,21 @@ impl Budget {
         self.rows.min(self.most_tokens())
     }
 
-    fn least_for_prompts(&self) -> usize {
-        self.prefill_chunk.div_ceil(4)
-    }
-
     /// How many tokens go to prompts, the first of which has `depth` in the cache. Decoding sequences wait for the
     /// whole step, so it shrinks as a long prompt's tokens get slower.
-    fn for_prompts(&self, decoding: usize, depth: usize) -> usize {
+    fn for_prompts(&self, decoding: usize, depth: usize, others_wait: bool) -> usize {
         if decoding == 0 {
             return self.prefill_chunk;
         }
-        let even = self.prefill_chunk * EVEN_DEPTH / (EVEN_DEPTH + depth);
-        let total = ((even + GRAIN / 2) / GRAIN * GRAIN).max(GRAIN).min(self.prefill_chunk);
-        total.saturating_sub(decoding).max(self.least_for_prompts())
+        let chunk = if others_wait { self.prefill_chunk } else { self.prefill_chunk.min(SMOOTH_TOKENS) };
+        let even = chunk * EVEN_DEPTH / (EVEN_DEPTH + depth);
+        let total = ((even + GRAIN / 2) / GRAIN * GRAIN).max(GRAIN).min(chunk);
+        total.saturating_sub(decoding).max(least_for_prompts(chunk))
     }
+}
+
+fn least_for_prompts(chunk: usize) -> usize {
+    chunk.div_ceil(4)
 }
 
 pub(super) struct Scheduler {
@@ -262,7 +266,8 @@ impl Scheduler {
         let pending = self.running.iter().map(|one| one.pending(self.switch)).enumerate().filter(|share| share.1 > 0);
         let (mut shares, prompts): (Vec<_>, Vec<_>) = pending.partition(|share| share.1 == 1);
         let depth = prompts.first().map_or(0, |share| self.running[share.0].sequence.cached);
-        let (mut tokens, mut rows) = (self.budget.for_prompts(shares.len(), depth), self.budget.rows - shares.len());
+        let mut tokens = self.budget.for_prompts(shares.len(), depth, !self.waiting.is_empty());
+        let mut rows = self.budget.rows - shares.len();
         for (index, pending) in prompts {
             let Running { sequence: Sequence { cached, .. }, holding, unasked, .. } = &self.running[index];
             let without_rows = unasked - 1 - cached;

@@ -305,3 +305,14 @@ fn a_hybrid_resumes_at_a_prompt_s_last_block_and_where_prompts_part() {
     };
     assert_eq!((starts(0), starts(8)), (vec![0, 256, 192, 192], vec![0, 256, 0, 192]));
 }
+
+#[test]
+fn beside_a_stream_steps_are_large_only_while_requests_wait() {
+    let mut scheduler = scheduler(0);
+    scheduler.budget.prefill_chunk = 2048;
+    add(&mut scheduler, 0, vec![2], 100);
+    step(&mut scheduler);
+    (1..=5).for_each(|id| add(&mut scheduler, id, vec![2 + id as u32; 1024], 100));
+    let sizes = [(); 3].map(|()| step(&mut scheduler).unwrap().iter().map(|entry| entry.1).sum::<usize>());
+    assert_eq!(sizes, [2048, 1024, 1024]);
+}
