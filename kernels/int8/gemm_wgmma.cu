@@ -1,29 +1,29 @@
-// The Hopper matmul in 8 bits: y = x W on `wgmma`, for x from quantize.cu and the weights of weights.cuh. Blocks are
-// persistent and take the pieces of linear/gemm_work.cuh in turn, each with all of K.
+// The Hopper matmul in 8 bits: y = x W on `wgmma`, for the bytes of quantize.cu and weights.cu. Blocks are persistent
+// and take the pieces of linear/gemm_work.cuh in turn, each with all of K.
 //
 // One thread feeds a ring of STAGES units. The blocks of a cluster have the same tokens, and take turns to fetch x for
-// all. Two warpgroups multiply 64 rows each, by half of the tokens at a time, since the exact sums need registers of
-// their own. They take turns on the tensor cores: while one multiplies, the other scales its sums.
+// all. Two warpgroups multiply 64 rows each.
+//
+// Parameter: STAGED_OUTPUT (linear/staged_output.cuh).
 #include "int8/product.cuh"
-#include "ptx/copy.cuh"
+#include "linear/staged_output.cuh"
 #include "ptx/wgmma_bytes.cuh"
 
 struct Params {
-  TensorMap x;        // [padded tokens, K], in tiles of a piece's tokens x a unit
-  TensorMap weights;  // [tiles, units, words], in tiles of one unit of the tiles that a block takes
+  TensorMap x;        // [tokens, K], in tiles of a piece's tokens x a unit
+  TensorMap weights;  // [tiles, units x 16 rows, a unit], in tiles of one unit of the tiles that a block takes
   Work work;
   Scales scales;
 };
 
 static_assert(kWarps == 8 && kWarpTiles == 1 && kDown == 1);
-constexpr int kThreads = kWarps * kWarp + kWarpgroup, kHalfTokens = kTokens / 2;
-constexpr int kTurnBarriers = 1;  // one for each warpgroup
+constexpr int kThreads = kWarps * kWarp + kWarpgroup;
 
 struct Shared {
-  u8 x[kStages][2][kHalfTokens * kUnitInputs];
-  u8 weights[kStages][kBlockTiles][kUnitBytes];
-  Float4 scales[kStages][2][kHalfTokens / 4];
+  u8 x[kStages][kTokens * kUnitInputs];
+  u8 weights[kStages][2][64 * kUnitInputs];
   Barrier full[kStages], empty[kStages];
+  WayOut output;
 };
 
 DEVICE void feed(const Params& p, Shared& shared) {
@@ -35,16 +35,14 @@ DEVICE void feed(const Params& p, Shared& shared) {
     for (int unit = 0; unit < work.units; ++unit, slot.advance()) {
       Barrier* full = &shared.full[slot.index];
       barrier_await(&shared.empty[slot.index], slot.parity ^ 1);
-      barrier_arrive_expecting(full, sizeof(shared.weights[0]) + work.piece_tokens * (kUnitInputs + sizeof(float)));
-      copy_tile(shared.weights[slot.index], p.weights, full, lasting_policy(), 0, unit, piece.first_tile);
+      barrier_arrive_expecting(full, sizeof(shared.weights[0]) + work.piece_tokens * kUnitInputs);
+      copy_tile(shared.weights[slot.index], p.weights, full, lasting_policy(), 0, unit * kTileRows, piece.first_tile);
       const int column = unit * kUnitInputs / 2;  // a swizzled map counts in 16 bits
       if constexpr (kCluster == 1) {
         copy_tile(shared.x[slot.index], p.x, full, lasting_policy(), column, piece.first_token, 0);
       } else if (unit % kCluster == blockIdx.x % kCluster) {
         broadcast_tile(shared.x[slot.index], p.x, full, (1 << kCluster) - 1, column, piece.first_token, 0);
       }
-      copy_bulk(shared.scales[slot.index], p.scales.of_tokens(unit, piece.first_token),
-                work.piece_tokens * sizeof(float), full, lasting_policy());
     }
   }
   // The block lasts until the other's last arrivals are in.
@@ -53,65 +51,36 @@ DEVICE void feed(const Params& p, Shared& shared) {
     barrier_await(&shared.empty[slot.index], slot.parity ^ 1);
 }
 
-struct Consumer {
-  Shared& shared;
-  int warp, lane;
-  Slot<kStages> slot;
-  int finished = -1;  // the stage that is to be released next, if any
-
-  DEVICE void await_turn() const { named_sync(kTurnBarriers + warp / 4, 2 * kWarpgroup); }
-  DEVICE void pass_turn() const { named_arrive(kTurnBarriers + 1 - warp / 4, 2 * kWarpgroup); }
-
-  // A stage's last reads are of its scales, which a copy into it could overtake. So this comes well after their use.
-  DEVICE void release() const {
-    if (finished < 0) return;
-    if (kCluster == 1 && lane == 0) barrier_arrive(&shared.empty[finished]);
-    if (kCluster > 1 && lane < kCluster) barrier_arrive_in(&shared.empty[finished], lane);
-  }
-
-  DEVICE void fetch(LaneWeights& own) const {
-    barrier_await(&shared.full[slot.index], slot.parity);
-    own.load(shared.weights[slot.index][warp], lane);
-  }
-
-  // Tokens beyond the piece's are junk, and so are their sums, which nobody stores.
-  DEVICE void multiply(float (&sums)[2][kHalfTokens / 2], int units, Float2 inverses) {
-    LaneWeights own;
-    fetch(own);
+// Tokens beyond the piece's are junk, and so are their sums, which nobody stores.
+DEVICE void multiply(int (&exact)[kTokens / 2], Shared& shared, Slot<kStages>& slot, int units, int warp, int lane) {
+  const auto release = [&](int stage) {
+    if (kCluster == 1 && lane == 0) barrier_arrive(&shared.empty[stage]);
+    if (kCluster > 1 && lane < kCluster) barrier_arrive_in(&shared.empty[stage], lane);
+  };
+  int previous = 0;
+  pin(exact);
 #pragma unroll 1
-    for (int left = units; left > 0; --left) {
-      const int stage = slot.index;
-      slot.advance();
-      u32 a[kByteSteps][4];
+  for (int unit = 0; unit < units; ++unit, previous = slot.index, slot.advance()) {
+    const u64 weights = swizzled_matrix(shared.weights[slot.index][warp / 4]),
+              x = swizzled_matrix(shared.x[slot.index]);
+    barrier_await(&shared.full[slot.index], slot.parity);
+    wgmma_fence();
 #pragma unroll
-      for (int step = 0; step < kByteSteps; ++step) to_bytes(a[step], own, inverses, step), pin(a[step]);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        int exact[kHalfTokens / 2];
-        await_turn();
-        wgmma_fence();
-#pragma unroll
-        for (int step = 0; step < kByteSteps; ++step)
-          wgmma_bytes(exact, a[step],
-                      swizzled_matrix(shared.x[stage]) + (half * sizeof(shared.x[0][0]) + step * 32) / 16, step > 0);
-        wgmma_commit();
-        pass_turn();
-        if (half == 0) release();
-        if (half == 1 && left > 1) fetch(own);
-        wgmma_await<0>();
-        pin(exact);
-        add_scaled(sums[half], exact, shared.scales[stage][half] + lane % 4);
-        pin(sums[half]);
-      }
-      finished = stage;
-    }
+    for (int chunk = 0; chunk < kUnitInputs / 16; chunk += 2) wgmma_bytes(exact, weights + chunk, x + chunk);
+    wgmma_commit();
+    wgmma_await<1>();
+    if (unit > 0) release(previous);
   }
-};
+  wgmma_await<0>();
+  pin(exact);
+  release(previous);
+}
 
 NIBBLE_SHARED_BYTES(sizeof(Shared));
 
 NIBBLE_KERNEL(kThreads, 1) {
   const int warp = shuffle(int(threadIdx.x) / kWarp, 0), lane = threadIdx.x % kWarp;
+  const Work& work = p.work;
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   if (warp == kWarps && lane < 2) prefetch_tensor_map(lane ? p.x : p.weights);
   if (threadIdx.x < kStages) {
@@ -119,25 +88,28 @@ NIBBLE_KERNEL(kThreads, 1) {
     barrier_init(&shared.empty[threadIdx.x], kCluster * kWarps);
     fence_async();
   }
+  shared.output.open();
   kCluster > 1 ? sync_cluster() : sync_block();
   release_next();
   await_previous();
 
   if (warp >= kWarps) {
-    shrink_registers<24>();
+    shrink_registers<40>();
     if (warp == kWarps && elect_one()) feed(p, shared);
+    if (warp > kWarps) shared.output.store_pieces(work);
   } else {
-    grow_registers<240>();
-    Consumer consumer = {shared, warp, lane};
-    if (warp >= 4) consumer.pass_turn();
-    for (int index = blockIdx.x; index < p.work.pieces(); index += gridDim.x) {
-      const Float2 inverses = p.scales.of_rows(p.work, p.work.piece(index), 0, warp, lane).inverses;
-      Sums sums = {};
-      consumer.multiply(reinterpret_cast<float (&)[2][kHalfTokens / 2]>(sums), p.work.units, inverses);
-      // The piece is worked out again, since there are no registers to keep it.
-      p.scales.finish(p.work, p.work.piece(opaque(index)), sums, warp, lane);
+    grow_registers<232>();
+    Slot<kStages> slot;
+    int round = 0;
+    for (int index = blockIdx.x; index < work.pieces(); index += gridDim.x, ++round) {
+      const Piece piece = work.piece(index);
+      const PieceScales scales(p.scales, work, piece, warp, lane);
+      ExactSums exact = {};
+      multiply(exact[0], shared, slot, work.units, warp, lane);
+      Sums sums;
+      scales.apply(sums, exact, p.scales, work, piece, warp, lane);
+      shared.output.put(work, piece, round, sums, warp, lane);
     }
-    consumer.release();
-    if (warp < 4) consumer.await_turn();
+    shared.output.store_last(work, round - 1);
   }
 }

@@ -1,50 +1,63 @@
-// How 4-bit weights become int8 fragments in registers, under one scale a row.
+// How 4-bit weights are turned (rotation.cuh), by a warp for each unit.
 //
 // Parameters: those of linear/layout.cuh, for 4-bit integer codes.
-//
-// A row's scale is the largest magnitude that any of its blocks can hold, over 127. A weight becomes the integer
-// nearest to (code - zero point) * ratio, where the ratio of the block's scale to the row's is rounded to fp16.
-//
-// An int8 `mma` gives a lane four neighbours in k where the layout has two and two. So of each 16 inputs, places
-// 4 t to 4 t + 3 hold inputs 2 t, 2 t + 1, 2 t + 8 and 2 t + 9, and quantize.cu puts x in that order too.
 #pragma once
 
-#include "common/pairs.cuh"
-#include "int8/scales.cuh"
+#include "int8/rotation.cuh"
 #include "linear/layout.cuh"
+#include "ptx/mma.cuh"
 
 static_assert(kBits == 4 && !kFp4, "only 4-bit integers are rounded to int8");
 
-// The steps of 32 inputs in a unit.
-constexpr int kByteSteps = kUnitInputs / 32;
-
-// Those of rows 2 g and 2 g + 1 of a tile.
+// Those of rows 2 g and 2 g + 1 of a tile. `scales` also take the rotation's factor out again.
 struct RowScales {
   Float2 scales, inverses;
 };
 
-// The A fragment of one step. `step` is known at compile time.
-DEVICE void to_bytes(u32 (&a)[4], const LaneWeights& weights, Float2 inverses, int step) {
-  constexpr u32 kNibbles = 0x000f000f, k1024 = 0x64006400, kHalfOnes = 0x3c003c00, kSixteenths = 0x2c002c00;
-  // In fp16, 1536 + n has the two's complement of n in its low byte.
-  constexpr u32 k1536 = 0x66006600, kSigns = 0x80008000;
+// The tensor cores mix the 16 channels of each step, and additions then mix the steps.
+class WeightRotation {
+ public:
+  // For rows 2 g and 2 g + 1: result 16 step + 4 t + i is at 4 step + i.
+  using Results = float[2][4 * kUnitSteps];
+
+  DEVICE explicit WeightRotation(int lane) : t_(lane % 4) {
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int index = 2 * step + half, block = index * kStepInputs / kBlock;
-    const u32 scales = weights.scales.word[block], word = weights.codes[index / 4].word[index % 4];
-    const u32 ratios = pack_pair<f16>(low_of<T>(scales) * inverses.x, high_of<T>(scales) * inverses.y);
-    // The even row's code arrives as 1024 + code, and the odd row's as 64 + code.
-    u32 offsets = 0xd480e408;
-    if constexpr (kZeroPoints)
-      offsets = fma_pair<f16>(mask_and_set(weights.zero_pair(block), kNibbles, k1024 | kSigns), kHalfOnes, 0x63800000);
-    u32 even[2], odd[2];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      even[i] = fma_pair<f16>(mask_and_set(word >> 8 * i, kNibbles, k1024), kHalfOnes, spread_half<0>(offsets));
-      odd[i] = fma_pair<f16>(mask_and_set(word >> 8 * i, kNibbles << 4, k1024), kSixteenths, spread_half<1>(offsets));
-      even[i] = fma_pair<f16>(even[i], spread_half<0>(ratios), k1536);
-      odd[i] = fma_pair<f16>(odd[i], spread_half<1>(ratios), k1536);
+    for (int i = 0; i < 4; ++i) {
+      const int result = lane / 8 * 4 + i / 2 * 2 + lane / 4 % 2, channel = 2 * t_ + i % 2 * 8;
+      matrix_[i / 2][i % 2] = kOnes | sign_of(channel, result) << 15 | sign_of(channel + 1, result) << 31;
     }
-    a[2 * half] = pick_bytes(even[0], even[1], 0x6420), a[2 * half + 1] = pick_bytes(odd[0], odd[1], 0x6420);
   }
-}
+
+  // Channels from `channels` on count as zeros.
+  DEVICE void apply(Results& results, const LaneWeights& weights, int channels) const {
+#pragma unroll
+    for (int step = 0; step < kUnitSteps; ++step) {
+      u32 a[4];
+      weights.expand(a, step);
+      if (channels < kUnitInputs) {
+#pragma unroll
+        for (int r = 0; r < 4; ++r) {
+          const int left = channels - (step * kStepInputs + r / 2 * 8 + 2 * t_);
+          a[r] &= left > 1 ? ~0u : left == 1 ? 0xffff : 0;
+        }
+      }
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        float c[4] = {};
+        mma<T>(c, a, matrix_[half][0], matrix_[half][1]);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) results[i / 2][4 * step + 2 * half + i % 2] = c[i];
+      }
+    }
+    butterflies<4>(results[0]), butterflies<4>(results[1]);
+  }
+
+ private:
+  DEVICE static u32 sign_of(int channel, int result) {
+    // Bit n of this number is the parity of n.
+    return (0x6996 >> (channel & result) & 1) ^ is_negated(channel / 4, channel % 4);
+  }
+
+  int t_;
+  u32 matrix_[2][2];  // two B fragments
+};

@@ -40,7 +40,11 @@ struct Epilogue {
   DEVICE u32 finish(Float2 sums, Addends addends) const {
     u32 both = pack_pair<T>(sums.x, sums.y);
     if (bias) both = fma_pair<T>(both, kOnes, addends.bias);
-    if constexpr (kGate == kNoGate) return kResidual ? fma_pair<T>(both, kOnes, addends.residual) : both;
+    return after_bias(both, addends.residual);
+  }
+
+  DEVICE static u32 after_bias(u32 both, u32 residual) {
+    if constexpr (kGate == kNoGate) return kResidual ? fma_pair<T>(both, kOnes, residual) : both;
     const float x = low_of<T>(both);
     const float active = kGate == kSilu ? x * rounded<T>(sigmoid(x)) : kGate == kGelu ? gelu(x) : gelu_tanh(x);
     return from_float<T>(rounded<T>(active) * high_of<T>(both)).bits;

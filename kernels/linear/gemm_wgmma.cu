@@ -4,8 +4,9 @@
 // blocks with the same tokens take turns to fetch x for all, and those with the same rows each fetch a part of every
 // stage of the weights, so no block gets a lap ahead of another. The WARPS other warps multiply (wgmma_ring.cuh).
 //
-// Parameter: REGISTERS, what each of those may use once the feeding warpgroup has given up its own; 0 for no exchange.
-#include "linear/gemm_work.cuh"
+// Parameters: REGISTERS, what each of those may use once the feeding warpgroup has given up its own, or 0 for no
+// exchange; STAGED_OUTPUT (staged_output.cuh), which needs that warpgroup.
+#include "linear/staged_output.cuh"
 #include "linear/wgmma_ring.cuh"
 #include "ptx/copy.cuh"
 
@@ -21,7 +22,9 @@ constexpr int kThreads = kWarps * kWarp + (REGISTERS ? kWarpgroup : kWarp);
 constexpr int kSumRegisters = kWarpTiles * kTokens / 2 * (kCombine == kHere ? 2 : 1);
 constexpr int kBatchSteps = (REGISTERS && REGISTERS - kSumRegisters < 56 ? 2 : 4) / kWarpTiles;
 
-using Shared = WgmmaRing<kStages, kTokens, kBlockTiles>;
+struct Shared : WgmmaRing<kStages, kTokens, kBlockTiles> {
+  WayOut output;
+};
 
 // A block's place in its cluster.
 struct Rank {
@@ -43,13 +46,15 @@ DEVICE void feed(const Params& p, Shared& shared) {
   };
   const auto request_weights = [&](const Piece& piece, int stage, int slot) {
     const int x_bytes = kStagePanels * work.piece_tokens * kPanelInputs * 2;
-    barrier_arrive_expecting(&shared.full[slot], sizeof(shared.weights[0]) + x_bytes);
-    const int row = stage * kStageRows, tile = rank.down * (kBlockTiles / kDown);
+    const bool has_weights = stage % kWeightStages == 0;
+    barrier_arrive_expecting(&shared.full[slot], (has_weights ? sizeof(shared.weights[0]) : 0) + x_bytes);
+    if (!has_weights) return;
+    auto& to = shared.weights[slot / kWeightStages];
+    const int row = stage / kWeightStages * kStageRows, tile = rank.down * (kBlockTiles / kDown);
     if constexpr (kDown == 1) {
-      copy_tile(shared.weights[slot], p.weights, &shared.full[slot], policy, 0, row, piece.first_tile);
+      copy_tile(to, p.weights, &shared.full[slot], policy, 0, row, piece.first_tile);
     } else {
-      broadcast_tile(shared.weights[slot][tile], p.weights, &shared.full[slot], rank.with_same_rows(), 0, row,
-                     piece.first_tile + tile);
+      broadcast_tile(to[tile], p.weights, &shared.full[slot], rank.with_same_rows(), 0, row, piece.first_tile + tile);
     }
   };
   const auto request_x = [&](const Piece& piece, int stage, int slot) {
@@ -101,7 +106,9 @@ DEVICE void release(Barrier* empty, int lane) {
 NIBBLE_SHARED_BYTES(sizeof(Shared));
 
 NIBBLE_KERNEL(kThreads, 1) {
-  const int warp = shuffle(int(threadIdx.x) / kWarp, 0), lane = threadIdx.x % kWarp;
+  const int warp = shuffle(int(threadIdx.x) / kWarp, 0);
+  // Beside many sums the assembler would read the lane from its slow special register again in every unit.
+  const int lane = STAGED_OUTPUT ? shuffle_xor(int(threadIdx.x % kWarp), 0) : threadIdx.x % kWarp;
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   if (warp == kWarps && lane < 2) prefetch_tensor_map(lane ? p.x : p.weights);
   if (threadIdx.x < kStages) {
@@ -109,17 +116,20 @@ NIBBLE_KERNEL(kThreads, 1) {
     barrier_init(&shared.empty[threadIdx.x], (kAcross + kDown - 1) * kWarps);
     fence_async();
   }
+  shared.output.open();
   kCluster > 1 ? sync_cluster() : sync_block();
   release_next();
 
   if (warp >= kWarps) {
     if constexpr (REGISTERS > 0) shrink_registers<kWarps == 8 ? 40 : 32>();
     if (warp == kWarps && elect_one()) feed(p, shared);
+    if (warp > kWarps) shared.output.store_pieces(p.work);
   } else {
     if constexpr (REGISTERS > 0) grow_registers<REGISTERS>();
     await_previous();
     Slot<kStages> slot;
-    for (int index = blockIdx.x; index < p.work.pieces(); index += gridDim.x) {
+    int round = 0;
+    for (int index = blockIdx.x; index < p.work.pieces(); index += gridDim.x, ++round) {
       const Piece piece = p.work.piece(index);
       Sums totals = {};
       for (int slice = piece.slices.begin; slice < piece.slices.end; ++slice) {
@@ -127,9 +137,14 @@ NIBBLE_KERNEL(kThreads, 1) {
         // Rows of x beyond the piece's tokens are junk, and so are their sums, which nobody stores.
         shared.multiply<kBatchSteps, false, false>(sums, slot, p.work.units_of({slice, slice + 1}).size(), warp, lane,
                                                    [&](Barrier* empty) { release(empty, lane); });
-        p.work.end_slice(piece, slice, sums, totals, warp, lane);
+        if constexpr (kCombine == kOneSlice) {
+          shared.output.put(p.work, piece, round, sums, warp, lane);
+        } else {
+          p.work.end_slice(piece, slice, sums, totals, warp, lane);
+        }
       }
-      p.work.end_piece(piece, totals, warp, lane);
+      if constexpr (kCombine == kHere) shared.output.put(p.work, piece, round, totals, warp, lane);
     }
+    shared.output.store_last(p.work, round - 1);
   }
 }

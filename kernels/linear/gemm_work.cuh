@@ -38,6 +38,7 @@ struct Work {
   int units, tiles, slices, splits;
   int cuts[kMostSlices + 2];       // the first unit of each slice, and then the number of units
   int piece_tokens, token_blocks;  // tokens are dealt evenly, at most kTokens to a piece; kDown divides the blocks
+  int band_tokens;
 
   DEVICE int row_blocks() const { return ceil_div(tiles, kAcross * kBlockTiles); }
   DEVICE int pieces() const { return token_blocks * row_blocks() * splits * kAcross; }
@@ -46,12 +47,12 @@ struct Work {
 
   // Pieces that run together share a band of tokens and a range of rows, so both stay in L2.
   DEVICE Piece piece(int index) const {
-    constexpr int kBand = 1024 / kTokens / kDown;
+    const int full_band = u32(band_tokens) / (kTokens * kDown);
     const int splits = kCombine == kLater ? this->splits : 1;
     const int rank = index % kCluster, split = index / kCluster % splits, tile = index / kCluster / splits;
-    const int band = tile / (kBand * row_blocks()), within = tile % (kBand * row_blocks());
-    const int band_size = smaller(kBand, token_blocks / kDown - band * kBand);
-    const int token = ((band * kBand + within % band_size) * kDown + rank / kAcross) * piece_tokens;
+    const int band = tile / (full_band * row_blocks()), within = tile % (full_band * row_blocks());
+    const int band_size = smaller(full_band, token_blocks / kDown - band * full_band);
+    const int token = ((band * full_band + within % band_size) * kDown + rank / kAcross) * piece_tokens;
     return {(within / band_size * kAcross + rank % kAcross) * kBlockTiles, token,
             smaller(token + piece_tokens, out.tokens),
             kCombine == kOneSlice ? Range{0, 1} : share(slices, splits, split)};
@@ -75,12 +76,20 @@ struct Work {
     if constexpr (kCombine == kHere) write(piece, totals, warp, lane);
   }
 
- private:
+  // A kernel for products with a residual also serves those without, which saves many compilations. One branch for
+  // each piece picks the code.
+  DEVICE void write(const Piece& piece, const Sums& sums, int warp, int lane) const {
+    if (Output::kResidual && !out.residual) return write_to(out.without_residual(), piece, sums, warp, lane);
+    write_to(out, piece, sums, warp, lane);
+  }
+
   // A lane's i-th token, counted from its first, and its sums for that token.
   DEVICE static constexpr int token_at(int i) { return i / 2 * 8 + i % 2; }
   DEVICE static Float2 sums_of(const Sums& sums, int r, int i) {
     return {sums[r][i / 2 * 4 + i % 2], sums[r][i / 2 * 4 + i % 2 + 2]};
   }
+
+ private:
   DEVICE static int pair_of(const Piece& piece, int warp, int lane, int r) {
     return (piece.first_tile + warp * kWarpTiles + r) * 8 + lane / 4;
   }
@@ -98,13 +107,6 @@ struct Work {
         store_if(token_at(i) < left, &to[u64(token_at(i)) * u32(stride)].x, both.x, both.y);
       }
     }
-  }
-
-  // A kernel for products with a residual also serves those without, which saves many compilations. One branch for
-  // each piece picks the code.
-  DEVICE void write(const Piece& piece, const Sums& sums, int warp, int lane) const {
-    if (Output::kResidual && !out.residual) return write_to(out.without_residual(), piece, sums, warp, lane);
-    write_to(out, piece, sums, warp, lane);
   }
 
   template <class Out>

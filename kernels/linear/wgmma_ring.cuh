@@ -5,18 +5,25 @@
 #include "linear/layout.cuh"
 #include "ptx/wgmma.cuh"
 
-// A stage is a unit; or half of one if the weights are dense, since too few whole ones would fit.
-constexpr int kUnitStages = kDense ? 2 : 1, kStageBytes = kUnitBytes / kUnitStages;
+#ifndef STAGED_OUTPUT
+#define STAGED_OUTPUT 0
+#endif
+
+// A stage is a unit; or half of one where too few whole ones would fit, which is with dense weights or beside an output
+// tile. Dense weights come in halves too, and quantised ones whole, with the unit's first stage.
+constexpr int kUnitStages = kDense || STAGED_OUTPUT ? 2 : 1, kWeightStages = kDense ? 1 : kUnitStages;
+constexpr int kStageBytes = kUnitBytes * kWeightStages / kUnitStages;
 // A panel is 64 inputs of every token, in the swizzled rows of 128 bytes that wgmma reads.
 constexpr int kPanelInputs = 64, kPanelSteps = 4;
 constexpr int kStagePanels = kUnitInputs / kPanelInputs / kUnitStages, kStageSteps = kUnitSteps / kUnitStages;
 
 template <int kStages, int kTokens, int kBlockTiles>
 struct WgmmaRing {
+  static_assert(kStages % kWeightStages == 0);
   static constexpr int kPanelBytes = kTokens * kPanelInputs * 2;
 
   u8 x[kStages][kStagePanels][kPanelBytes];
-  u8 weights[kStages][kBlockTiles][kStageBytes];
+  u8 weights[kStages / kWeightStages][kBlockTiles][kStageBytes];
   Barrier full[kStages], empty[kStages];
 
   // Sums `count` units from zero, for the first 2 kSums tokens. `release(barrier)` tells the producers that this warp
@@ -43,7 +50,7 @@ struct WgmmaRing {
         if (in_stage == 0 && kCopiedByThreads) fence_async();
 #pragma unroll
         for (int r = 0; r < kWarpTiles; ++r) {
-          const u8* from = weights[slot.index][warp * kWarpTiles + r];
+          const u8* from = weights[slot.index / kWeightStages][warp * kWarpTiles + r];
           if (!kDense && first == 0) own[r].load(from, lane);
 #pragma unroll
           for (int i = 0; i < kBatchSteps; ++i) {

@@ -14,6 +14,14 @@ DEVICE u32 load_if(bool valid, const u32* from) {
   return value;
 }
 
+DEVICE Vector load_if(bool valid, const Vector* from, Vector otherwise) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.b32 {%0, %1, %2, %3}, [%4];}"
+               : "+r"(otherwise.word[0]), "+r"(otherwise.word[1]), "+r"(otherwise.word[2]), "+r"(otherwise.word[3])
+               : "l"(from), "r"(int(valid))
+               : "memory");
+  return otherwise;
+}
+
 DEVICE Float2 load_if(bool valid, const Float2* from, Float2 otherwise) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.v2.f32 {%0, %1}, [%2];}"
                : "+f"(otherwise.x), "+f"(otherwise.y)
@@ -29,6 +37,12 @@ DEVICE void store_if(bool valid, u32* to, u32 value) {
 
 DEVICE void store_if(bool valid, u16* to, u16 value) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b16 [%0], %1;}" ::"l"(to), "h"(value), "r"(int(valid))
+               : "memory");
+}
+
+DEVICE void store_if(bool valid, Vector* to, Vector value) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4};}" ::"l"(to),
+               "r"(value.word[0]), "r"(value.word[1]), "r"(value.word[2]), "r"(value.word[3]), "r"(int(valid))
                : "memory");
 }
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from support.compare import assert_same_bits
-from support.matmul import matmul_nbits, quantised
+from support.matmul import feed_forward, matmul_nbits, quantised
 from support.values import BF16, FP16
 
 TOKENS = [1, 2, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 255, 256, 257]
@@ -37,6 +37,24 @@ def test_the_widest_tiles(each_arch, dtype, zero_points, invariant):
     """Each count of tokens fills 128 multiprocessors once with Hopper's widest tile for that order of summation."""
     provider, tokens = each_arch.with_options(batch_invariant=invariant), 760 if invariant else 1000
     check(provider, tokens, quantised(1184, 4096, dtype, zero_points=zero_points), columns=512)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "rows"), [(FP16, 8200), (BF16, 8200), (FP16, 8198)], ids=str)
+def test_several_wide_tiles_a_block(nibble, dtype, rows):
+    """On Hopper, rows that end in a whole vector go through shared memory. The last band of tokens is short."""
+    check(nibble, 3000, quantised(1184, rows, dtype), bias=True, columns=512)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("invariant", [0, 1])
+def test_wide_tiles_with_a_gate_and_a_residual_have_the_bits_of_the_portable_kernel(nibble, invariant):
+    case, provider = feed_forward(3000, 4088, 4092), nibble.with_options(batch_invariant=invariant)
+    own, portable = provider.open(case.model()), provider.open(case.model(), arch="sm_80")
+    got = own.run(case.feeds)["Y"]
+    assert np.isfinite(got).all()
+    assert_same_bits(got, portable.run(case.feeds)["Y"])
+    assert_kernel_for(3000, own)
 
 
 @pytest.mark.parametrize("tokens", [1, 100])

@@ -122,3 +122,29 @@ def gather_quantised(ids: Array, table: Quantised) -> Case:
     layout: dict[str, Any] = {"bits": table.bits, "block_size": table.block, "gather_axis": 0, "quantize_axis": 1}
     gather = node("GatherBlockQuantized", slots("B ids scales zero", constants, {"ids": ids}), **layout)
     return Case([gather], constants, {"ids": ids}, {"Y": table.values(ids)}, table.scales.dtype)
+
+
+def feed_forward(tokens: int, k: int, hidden: int) -> Case:
+    """A norm, a gate, and a product with a residual. It is for comparing two runs, and has no answer of its own."""
+    rng = np.random.default_rng(4)
+    case = matmul_nbits((tokens,), quantised(k, k), columns=2)
+    case.constants = {"gain": normal(rng, FP16, k, mean=1, std=0.3)}
+
+    def multiply(x: str, y: str, weight: Quantised) -> Any:
+        case.constants |= {f"{y}_{name}": array for name, array in weight.constants().items()}
+        sizes = {"K": weight.k, "N": len(weight.codes), "bits": 4, "block_size": 32}
+        return node("MatMulNBits", [x, f"{y}_B", f"{y}_scales"], [y], name=y, **sizes)
+
+    up = quantised(k, hidden)
+    up.scales = up.scales[::-1] * FP16.type(0.75)
+    case.nodes = [
+        node("SimplifiedLayerNormalization", ["A", "gain"], ["normalized"], name="norm", epsilon=1e-6),
+        multiply("normalized", "gate", quantised(k, hidden)),
+        multiply("normalized", "up", up),
+        node("Sigmoid", ["gate"], ["sigmoid"], name="sigmoid"),
+        node("Mul", ["gate", "sigmoid"], ["active"], name="active"),
+        node("Mul", ["active", "up"], ["hidden"], name="hidden"),
+        multiply("hidden", "down", quantised(hidden, k)),
+        node("Add", ["down", "A"], name="add"),
+    ]
+    return case

@@ -12,7 +12,17 @@ use crate::{Call, Place, Planner, Target};
 const MOST_UNITS: usize = 5;
 const MOST_HALF_UNITS: usize = 24;
 /// Leaves room for a small kernel's block on the same multiprocessor.
-const SPARE_SHARED: usize = 4096;
+pub(super) const SPARE_SHARED: usize = 4096;
+
+/// Pieces that run together share a band of x, which stays in L2 while all the weights pass. Hopper's holds this much.
+const BAND_BYTES: usize = 16 << 20;
+/// The fewest half units in a ring that keep the tensor cores busy.
+const LEAST_HALF_UNITS: usize = 4;
+
+/// The tokens in a band, if each has `row_bytes`. Weights that stay in L2 themselves gain nothing by a wide one.
+pub(super) fn band_tokens(target: &Target, row_bytes: usize, weight_bytes: usize) -> usize {
+    if target.warpgroup_mma && 2048 * row_bytes <= BAND_BYTES && weight_bytes > BAND_BYTES { 2048 } else { 1024 }
+}
 
 /// Whether 16-bit weights go through `wgmma`, where L2 and not arithmetic is the limit.
 pub(super) fn dense_on_hopper(target: &Target, weights: &Packed) -> bool {
@@ -51,6 +61,11 @@ impl Gemm {
         self.tokens * UNIT_INPUTS * 2 + self.tiles() * weights.layout.unit_bytes()
     }
 
+    /// Of an output tile in shared memory.
+    pub fn output_bytes(self) -> usize {
+        self.tokens * self.tiles() * TILE_ROWS * 2
+    }
+
     fn stage_bytes(self, target: &Target, weights: &Packed) -> usize {
         self.unit_bytes(weights) / unit_stages(target, weights)
     }
@@ -64,6 +79,14 @@ impl Gemm {
         };
         let fitting = room / self.stage_bytes(target, weights);
         fitting.min(if unit_stages(target, weights) > 1 { MOST_HALF_UNITS } else { MOST_UNITS })
+    }
+
+    /// The ring's stages beside an output tile (`kernels/linear/staged_output.cuh`), if that fits and pays.
+    fn stages_if_staged(self, target: &Target, product: &Product) -> Option<usize> {
+        let is_wide = self.tokens >= 192 && self.splits == 1 && self.warps == 8;
+        let serves = target.warpgroup_mma && !product.weights.layout.is_dense() && product.can_stage() && is_wide;
+        let room = target.shared_per_block.saturating_sub(SPARE_SHARED + self.output_bytes());
+        Some(room / self.unit_bytes(&product.weights) * 2).filter(|&stages| serves && stages >= LEAST_HALF_UNITS)
     }
 
     /// The stages whose weights are requested before the wait. They hold up the loads of the small launches ahead, which
@@ -81,6 +104,11 @@ impl Gemm {
 
     pub fn token_blocks(self, tokens: usize) -> usize {
         tokens.div_ceil(self.tokens).next_multiple_of(self.cluster[1])
+    }
+
+    /// A tensor map fills rows beyond the end with zeros, but slowly, so the tokens are dealt evenly.
+    pub fn piece_tokens(self, tokens: usize) -> usize {
+        tokens.div_ceil(self.token_blocks(tokens))
     }
 
     pub fn pieces(self, weights: &Packed, tokens: usize) -> usize {
@@ -111,7 +139,7 @@ impl Gemm {
     }
 
     /// Appends that file's `Work`.
-    pub fn append_work(self, call: Call, product: &Product, piece_tokens: usize, partials: Option<Place>) -> Call {
+    pub fn append_work(self, call: Call, product: &Product, band_tokens: usize, partials: Option<Place>) -> Call {
         let weights = &product.weights;
         let cuts = (0..MOST_SLICES + 2).map(|slice| weights.units() * slice.min(self.slices) / self.slices);
         call.traffic(product.traffic()).nested("work", |call| {
@@ -122,20 +150,21 @@ impl Gemm {
                 .int("slices", self.slices)
                 .int("splits", self.splits)
                 .array("cuts", cuts, Call::int)
-                .int("piece_tokens", piece_tokens)
+                .int("piece_tokens", self.piece_tokens(product.tokens))
                 .int("token_blocks", self.token_blocks(product.tokens))
+                .int("band_tokens", band_tokens)
         })
     }
 
     pub fn plan(self, planner: &mut Planner<'_>, product: &Product) {
         let (target, weights, tokens) = (planner.target, &product.weights, product.tokens);
-        let (stages, pieces) = (self.stages(target, weights), self.pieces(weights, tokens));
-        // A tensor map fills rows beyond the end with zeros, but slowly, so the tokens are dealt evenly.
-        let piece_tokens = tokens.div_ceil(self.token_blocks(tokens));
+        let staged = self.stages_if_staged(target, product);
+        let (stages, pieces) = (staged.unwrap_or_else(|| self.stages(target, weights)), self.pieces(weights, tokens));
         let partial_bytes = self.partial_bytes(weights, tokens);
         let partials = if self.splits > 1 { planner.scratch(DataType::U8, &[partial_bytes]).place } else { None };
         let kernel = |source, name| self.kernel(product, source, name).with("STAGES", stages);
-        let append_work = |call| self.append_work(call, product, piece_tokens, partials);
+        let append_work =
+            |call| self.append_work(call, product, band_tokens(target, 2 * weights.k, weights.bytes()), partials);
 
         planner.launch(if target.warpgroup_mma {
             let (registers, feeder) = match (self.accumulators(), self.warps) {
@@ -144,11 +173,12 @@ impl Gemm {
                 _ => (160, 128),
             };
             let kernel = kernel("linear/gemm_wgmma.cu", "gemm_wgmma").with("REGISTERS", registers);
+            let kernel = kernel.with("STAGED_OUTPUT", u8::from(staged.is_some()));
             let map = TensorMap {
                 swizzled: true,
                 dims: vec![weights.k as u64, tokens as u64, 1],
                 strides: vec![product.x_stride as u64 * 2, (tokens * product.x_stride) as u64 * 2],
-                tile: vec![64, piece_tokens as u32, 1],
+                tile: vec![64, self.piece_tokens(tokens) as u32, 1],
             };
             // Where memory is the limit, equal waves on fewer multiprocessors are quicker than a last wave of a few pieces.
             let waves = pieces.div_ceil(target.multiprocessors);

@@ -1,11 +1,11 @@
-//! Large steps under `activations=int8`: the kernels of `kernels/int8/`, which read the same packed weights.
+//! Large steps under `activations=int8`: the kernels of `kernels/int8/`.
 
 use anyhow::Result;
 use nibble_device::{KernelSpec, TensorMap};
 use nibble_graph::{DataType, Linear};
 
 use super::Product;
-use super::gemm::Gemm;
+use super::gemm::{Gemm, SPARE_SHARED, band_tokens};
 use super::layout::{Packed, TILE_ROWS, UNIT_INPUTS};
 use crate::norm::{Gain, row_threads};
 use crate::{Buffer, Call, Place, Planner, Target, WeightStore, c_type};
@@ -14,21 +14,26 @@ use crate::{Buffer, Call, Place, Planner, Target, WeightStore, c_type};
 pub(super) const LEAST_TOKENS: usize = 257;
 /// A matrix with this many rows is taken for an output head, whose errors would go straight into the logits.
 const HEAD_ROWS: usize = 32_000;
+/// The longest row whose exact sum fits 32 bits.
+const MOST_INPUTS: usize = 1 << 17;
+/// The vectors of 16 channels that a thread of `kernels/int8/quantize.cu` has registers for.
+const MOST_KEPT: usize = 3;
 /// The widest row that is normalised in shared memory on its way to 8 bits.
 const MOST_NORMALIZED: usize = 16_384;
-/// The `Squares` of `kernels/norm/rms.cuh`.
-const SQUARES_BYTES: usize = 32;
+/// The `Shared` of that file.
+const SHARED_BYTES: usize = 96;
 
 /// Works out the rows' scales, if large steps of this product are to run in 8 bits.
 pub(super) fn row_scales(store: &mut WeightStore, linear: &Linear, weights: &Packed) -> Result<Option<Place>> {
     let is_int4 = weights.layout.bits == 4 && !weights.layout.fp4;
-    if !store.target().int8_activations || !is_int4 || linear.parts.iter().any(|part| part.n >= HEAD_ROWS) {
+    let is_head = linear.parts.iter().any(|part| part.n >= HEAD_ROWS);
+    if !store.target().int8_activations || !is_int4 || is_head || weights.k > MOST_INPUTS {
         return Ok(None);
     }
     let place = Place::from(Buffer::Constant(store.zeroed(weights.tiles() * TILE_ROWS * 8)?));
     let call = Call::new(weights.layout.kernel("int8/row_scales.cu", "row_scales"), [weights.tiles(), 1, 1], 32);
     let call = call.reads_vectors("weights", weights.place()).writes_vectors("row_scales", place);
-    store.launch(&call.int("units", weights.units()))?;
+    store.launch(&call.int("k", weights.k))?;
     Ok(Some(place))
 }
 
@@ -39,8 +44,8 @@ pub(super) fn can_normalize(weights: &Packed) -> bool {
 
 /// No shape has other bits than another.
 fn choose(target: &Target, weights: &Packed, tokens: usize) -> Gemm {
-    /// Turning a unit's codes into bytes takes about as long as multiplying it by this many tokens.
-    const CONVERSION_TOKENS: usize = 64;
+    /// Fetching a unit of the weights takes about as long as multiplying it by this many more tokens.
+    const WEIGHT_TOKENS: usize = 64;
     let portable = Gemm { tokens: 128, warps: 8, warp_tiles: 2, slices: 1, splits: 1, cluster: [1, 1] };
     if !target.warpgroup_mma {
         return portable;
@@ -48,57 +53,95 @@ fn choose(target: &Target, weights: &Packed, tokens: usize) -> Gemm {
     let in_pairs = weights.tiles().div_ceil(8).is_multiple_of(2) && target.multiprocessors.is_multiple_of(2);
     let with = |tokens| Gemm { tokens, warp_tiles: 1, cluster: [1 + usize::from(in_pairs), 1], ..portable };
     let time =
-        |gemm: Gemm| gemm.pieces(weights, tokens).div_ceil(target.multiprocessors) * (gemm.tokens + CONVERSION_TOKENS);
+        |gemm: Gemm| gemm.pieces(weights, tokens).div_ceil(target.multiprocessors) * (gemm.tokens + WEIGHT_TOKENS);
     [192, 128].map(with).into_iter().fold(with(256), |best, other| if time(other) < time(best) { other } else { best })
 }
 
-/// Rounds x, after its norm if there is a `gain`, and multiplies it.
-pub(super) fn plan(planner: &mut Planner<'_>, product: &Product, gain: Option<Gain>, row_scales: Place) -> Result<()> {
-    let (target, weights, tokens) = (planner.target, &product.weights, product.tokens);
-    let gemm = choose(target, weights, tokens);
-    let piece_tokens = tokens.div_ceil(gemm.token_blocks(tokens)).next_multiple_of(16);
-    let (padded_tokens, row_bytes) = (piece_tokens * gemm.token_blocks(tokens), weights.units() * UNIT_INPUTS);
-    let codes = planner.scratch(DataType::U8, &[padded_tokens, row_bytes]).address()?;
-    let scales = planner.scratch(DataType::F32, &[weights.units(), padded_tokens]).address()?;
+/// What `kernels/int8/quantize.cu` makes of x.
+struct Tokens {
+    codes: Place,
+    scales: Place,
+    dominants: Place,
+}
 
+/// Rounds x, after its norm if there is a `gain`.
+fn round_tokens(planner: &mut Planner<'_>, product: &Product, gain: Option<Gain>) -> Result<Tokens> {
+    let (weights, tokens) = (&product.weights, product.tokens);
+    let codes = planner.scratch(DataType::U8, &[tokens, weights.units() * UNIT_INPUTS]).address()?;
+    let scales = planner.scratch(DataType::F32, &[tokens]).address()?;
+    let dominants = planner.scratch(DataType::F32, &[tokens, 2]).address()?;
+    let threads = row_threads(weights.k);
     let name = if gain.is_some() { "norm_quantize_int8" } else { "quantize_int8" };
     let kernel = KernelSpec::new("int8/quantize.cu", name)
         .with("ELEMENT", c_type(weights.layout.dtype))
+        .with("KEPT", weights.k.div_ceil(16 * threads).min(MOST_KEPT))
         .with("NORM", gain.is_some());
     planner.launch(
-        Call::new(kernel, [tokens, 1, 1], row_threads(weights.k))
-            .shared_at_least(gain.map_or(0, |_| SQUARES_BYTES + 2 * weights.k))
+        Call::new(kernel, [tokens, 1, 1], threads)
+            .shared_at_least(gain.map_or(0, |_| SHARED_BYTES + 2 * weights.k))
             .traffic(3 * tokens * weights.k)
             .reads_vectors("x", product.x)
             .long("x_stride", product.x_stride / 8)
             .writes_vectors("codes", codes)
             .writes_vectors("scales", scales)
+            .writes_vectors("dominants", dominants)
             .int("k", weights.k)
-            .int("padded_tokens", padded_tokens)
             .reads_vectors("gain", gain.map(|gain| gain.place))
             .float("inverse_width", 1.0 / weights.k as f32)
             .float("epsilon", gain.map_or(0.0, |gain| gain.epsilon)),
     );
+    Ok(Tokens { codes, scales, dominants })
+}
 
+/// Writes the weights as bytes, which last for this product alone.
+fn round_weights(planner: &mut Planner<'_>, weights: &Packed, row_scales: Place) -> Result<Place> {
+    let units = weights.tiles() * weights.units();
+    let bytes = planner.scratch(DataType::U8, &[units, TILE_ROWS, UNIT_INPUTS]).address()?;
+    let blocks = units.div_ceil(8).min(2 * planner.target.multiprocessors);
+    planner.launch(
+        Call::new(weights.layout.kernel("int8/weights.cu", "weights_int8"), [blocks, 1, 1], 256)
+            .traffic(weights.bytes() + units * TILE_ROWS * UNIT_INPUTS)
+            .reads_vectors("weights", weights.place())
+            .reads_vectors("row_scales", row_scales)
+            .writes_vectors("bytes", bytes)
+            .int("k", weights.k)
+            .int("tiles", weights.tiles()),
+    );
+    Ok(bytes)
+}
+
+/// Rounds both operands, x after its norm if there is a `gain`, and multiplies them.
+pub(super) fn plan(planner: &mut Planner<'_>, product: &Product, gain: Option<Gain>, row_scales: Place) -> Result<()> {
+    let (target, weights, tokens) = (planner.target, &product.weights, product.tokens);
+    let Tokens { codes, scales, dominants } = round_tokens(planner, product, gain)?;
+    let bytes = round_weights(planner, weights, row_scales)?;
+
+    let gemm = choose(target, weights, tokens);
     let pieces = gemm.pieces(weights, tokens);
     let call = if target.warpgroup_mma {
-        let kernel = gemm.kernel(product, "int8/gemm_wgmma.cu", "gemm_int8_wgmma").with("STAGES", 5);
+        let staged = product.can_stage();
+        let room = target.shared_per_block - SPARE_SHARED - if staged { gemm.output_bytes() } else { 0 };
+        let stages = room / ((gemm.tokens + gemm.tiles() * TILE_ROWS) * UNIT_INPUTS);
+        let kernel = gemm.kernel(product, "int8/gemm_wgmma.cu", "gemm_int8_wgmma");
+        let kernel = kernel.with("STAGES", stages).with("STAGED_OUTPUT", u8::from(staged));
         // A swizzled map counts in 16 bits.
-        let map = TensorMap {
+        let map = |row_bytes: usize, rows: usize, matrices: usize, tile: [usize; 2]| TensorMap {
             swizzled: true,
-            dims: [row_bytes / 2, padded_tokens, 1].map(|size| size as u64).into(),
-            strides: [row_bytes, padded_tokens * row_bytes].map(|stride| stride as u64).into(),
-            tile: vec![64, piece_tokens as u32, 1],
+            dims: [row_bytes / 2, rows, matrices].map(|size| size as u64).into(),
+            strides: [row_bytes, rows * row_bytes].map(|stride| stride as u64).into(),
+            tile: [UNIT_INPUTS / 2, tile[0], tile[1]].map(|size| size as u32).into(),
         };
+        let weight_map = map(UNIT_INPUTS, weights.units() * TILE_ROWS, weights.tiles(), [TILE_ROWS, gemm.tiles()]);
         Call::new(kernel, [pieces.min(target.multiprocessors), 1, 1], gemm.warps * 32 + 128)
-            .tensor_map("x", codes, map)
-            .tensor_map("weights", weights.place(), weights.unit_map(1, gemm.tiles()))
+            .tensor_map("x", codes, map(weights.units() * UNIT_INPUTS, tokens, 1, [gemm.piece_tokens(tokens), 1]))
+            .tensor_map("weights", bytes, weight_map)
     } else {
         let kernel = gemm.kernel(product, "int8/gemm.cu", "gemm_int8").with("STAGES", 2);
-        Call::new(kernel, [pieces, 1, 1], gemm.warps * 32).reads_vectors("x", codes)
+        Call::new(kernel, [pieces, 1, 1], gemm.warps * 32).reads_vectors("x", codes).reads_vectors("weights", bytes)
     };
-    planner.launch(gemm.append_work(call, product, piece_tokens, None).nested("scales", |call| {
-        call.reads_vectors("tokens", scales).reads_vectors("rows", row_scales).int("padded_tokens", padded_tokens)
+    let band = band_tokens(target, weights.k, weights.rows * weights.k);
+    planner.launch(gemm.append_work(call, product, band, None).nested("scales", |call| {
+        call.reads_vectors("tokens", scales).reads_vectors("dominants", dominants).reads_vectors("rows", row_scales)
     }));
     Ok(())
 }

@@ -310,6 +310,11 @@ impl Product {
         })
     }
 
+    /// Whether the outputs come in whole vectors, as `kernels/linear/staged_output.cuh` needs.
+    fn can_stage(&self) -> bool {
+        self.weights.rows.is_multiple_of(8)
+    }
+
     fn traffic(&self) -> usize {
         let outputs = self.width * if self.residual.is_some() { 2 } else { 1 };
         self.weights.bytes() + self.tokens * (self.weights.k + outputs) * 2

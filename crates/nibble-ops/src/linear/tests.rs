@@ -35,26 +35,29 @@ fn layouts() -> Vec<Layout> {
     layouts
 }
 
-fn sweep(token_counts: &[usize], mut check: impl FnMut(&Target, &Product)) {
+fn product(weights: Packed, tokens: usize) -> Product {
     let place = Buffer::Constant(0).into();
+    Product {
+        weights,
+        tokens,
+        x: place,
+        x_stride: weights.k.next_multiple_of(8),
+        y: place,
+        width: weights.rows,
+        gate: None,
+        bias: None,
+        residual: None,
+        normalized: None,
+        next_norm: None,
+    }
+}
+
+fn sweep(token_counts: &[usize], mut check: impl FnMut(&Target, &Product)) {
     for (target, layout) in targets().flat_map(|target| layouts().into_iter().map(move |l| (target.clone(), l))) {
         for k in [1, 300, 896, 4096, 4229, 8192, 28672, MOST] {
             for rows in [1, 200, 4096, 151_936] {
                 for &tokens in token_counts {
-                    let product = Product {
-                        weights: Packed { address: 0, layout, k, rows },
-                        tokens,
-                        x: place,
-                        x_stride: k.next_multiple_of(8),
-                        y: place,
-                        width: rows,
-                        gate: None,
-                        bias: None,
-                        residual: None,
-                        normalized: None,
-                        next_norm: None,
-                    };
-                    check(&target, &product);
+                    check(&target, &product(Packed { address: 0, layout, k, rows }, tokens));
                 }
             }
         }
@@ -158,8 +161,13 @@ fn check_hopper(call: &Call, tokens: usize, case: &std::fmt::Arguments<'_>) {
     let stage = parameter(call, "WARPS") * parameter(call, "WARP_TILES") * parameter(call, "UNIT_BYTES") / unit_stages;
     assert_eq!(8 * weights.tile.iter().product::<u32>() as usize * down, stage, "{case}");
     assert!(stage.is_multiple_of(128), "{case}");
-    let ring = parameter(call, "STAGES") * (parameter(call, "TOKENS") * 256 / unit_stages + stage + 16);
-    assert!(ring <= 227 << 10, "{case}");
+    // Beside an output tile, a stage of the weights goes with two of x.
+    let staged = parameter(call, "STAGED_OUTPUT");
+    let output = staged * parameter(call, "TOKENS") * parameter(call, "WARPS") * parameter(call, "WARP_TILES") * 32;
+    let ring = (parameter(call, "STAGES") >> staged) * (parameter(call, "TOKENS") * 256 / unit_stages + stage + 32);
+    assert!(ring + output + 16 <= 227 << 10, "{case}");
+    let has_storers = call.threads == (parameter(call, "WARPS") + 4) * 32;
+    assert!(staged == 0 || has_storers && splits == 1 && integers(call, "width")[0].is_multiple_of(8), "{case}");
 }
 
 #[test]
@@ -186,4 +194,18 @@ fn a_long_step_on_hopper_takes_the_widest_tile_that_its_sums_allow() {
     let weights = Packed { address: 0, layout: Layout { bits: 4, block: 32, ..layouts()[0] }, k: 1184, rows: 4096 };
     let tile = |tokens, slices| tiles::choose(&target, &weights, tokens, slices).unwrap().tokens;
     assert_eq!([tile(1000, 1), tile(760, 8)], [256, 192]);
+}
+
+/// The shapes are those of the GPU's tests in `test_matmul_nbits.py`.
+#[test]
+fn wide_tiles_go_through_shared_memory_if_their_rows_end_in_whole_vectors() {
+    let target = targets().find(|target| target.multiprocessors == 132).unwrap();
+    let staged = |k, rows, slices| {
+        let weights = Packed { address: 0, layout: Layout { bits: 4, block: 32, ..layouts()[0] }, k, rows };
+        let mut planner = Planner::new(&target, 0, &[], &[]);
+        tiles::choose(&target, &weights, 3000, slices).unwrap().plan(&mut planner, &product(weights, 3000));
+        parameter(&planner.finish().calls[0], "STAGED_OUTPUT")
+    };
+    assert_eq!([staged(1184, 8200, 1), staged(1184, 8198, 1)], [1, 0]);
+    assert_eq!([1, 8].map(|slices| [staged(4088, 8184, slices), staged(4092, 4088, slices)]), [[1; 2]; 2]);
 }
