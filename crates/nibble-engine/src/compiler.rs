@@ -82,6 +82,11 @@ impl Compiler {
         }
     }
 
+    /// Whether all that was left for later is done.
+    pub fn is_idle(&self) -> bool {
+        lock(&self.backlog).workers == 0
+    }
+
     /// Forgets the kernels that no thread has begun.
     pub fn drop_backlog(&self) {
         let Backlog { calls, added, .. } = &mut *lock(&self.backlog);

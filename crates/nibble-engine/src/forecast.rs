@@ -5,10 +5,15 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::JoinHandle;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
 
+use anyhow::Result;
 use nibble_device::background;
+use nibble_device::cache::compilations;
+use nibble_device::table::{cores, parallel_map};
 use nibble_ops::{Call, Target};
+use rustc_hash::FxHashSet;
 
 use crate::compiler::Compiler;
 use crate::merging;
@@ -21,6 +26,7 @@ const MOST_TOKENS: usize = 16384;
 const SHORT_STEP: usize = 64;
 /// Of a paged cache, as onnxruntime-genai's builder sets it by default.
 const BLOCK_TOKENS: usize = 256;
+const LONGEST_WAIT: Duration = Duration::from_millis(500);
 
 /// The thread that plans the likely steps and hands their kernels to the compiler. Dropping it calls both off.
 pub(crate) struct Forecast {
@@ -31,19 +37,41 @@ pub(crate) struct Forecast {
 }
 
 impl Forecast {
-    pub fn start(compiler: &Arc<Compiler>, model: &Arc<Model>, target: &Target, stand_ins: bool) -> Self {
+    /// Returns once the kernels that a load waits for are there.
+    pub fn start(compiler: &Arc<Compiler>, model: &Arc<Model>, target: &Target, stand_ins: bool) -> Result<Self> {
         let stand_in_target = stand_ins.then(|| Target { stand_ins, ..target.clone() });
         let mut forecast =
             Self { compiler: compiler.clone(), cancelled: Arc::default(), stand_in_target, thread: None };
-        let (compiler, model, target) = (compiler.clone(), model.clone(), target.clone());
-        let (cancelled, stand_in_target) = (forecast.cancelled.clone(), forecast.stand_in_target.clone());
-        let plan = move || {
-            let wanted = steps(&model, &target, stand_in_target.as_ref());
-            wanted.take_while(|_| !cancelled.load(Ordering::Relaxed)).for_each(|calls| compiler.compile_later(calls));
-        };
+        let Some(head_size) = head_size(model, target) else { return Ok(forecast) };
+        let (compiled_before, _) = compilations();
         // Without the thread, steps compile what they need.
-        forecast.thread = background::spawn("nibble-forecast", plan).ok();
-        forecast
+        forecast.thread = background::spawn("nibble-forecast", forecast.job(model, target, head_size)).ok();
+        compiler.compile(&persistent_calls(model, target, head_size))?;
+        forecast.await_disk(compiled_before);
+        Ok(forecast)
+    }
+
+    fn job(&self, model: &Arc<Model>, target: &Target, head_size: usize) -> impl FnOnce() + use<> {
+        let (compiler, model, target) = (self.compiler.clone(), model.clone(), target.clone());
+        let (cancelled, stand_in_target) = (self.cancelled.clone(), self.stand_in_target.clone());
+        move || {
+            background::lower_priority();
+            let steps = steps(&target, stand_in_target.as_ref());
+            for some in steps.chunks(2 * cores()).take_while(|_| !cancelled.load(Ordering::Relaxed)) {
+                let planned = parallel_map(some, |&(target, step)| calls(&model, target, step, head_size));
+                compiler.compile_later(planned.into_iter().flatten());
+            }
+        }
+    }
+
+    /// A step that fetches a kernel from the disk is held up for milliseconds. So the load waits for the forecast, for as
+    /// long as that has compiled nothing, and [`LONGEST_WAIT`] at most.
+    fn await_disk(&self, compiled_before: usize) {
+        let deadline = Instant::now() + LONGEST_WAIT;
+        let is_over = || self.thread.as_ref().is_none_or(JoinHandle::is_finished) && self.compiler.is_idle();
+        while !is_over() && compilations().0 == compiled_before && Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(1));
+        }
     }
 
     /// Has these calls' kernels compiled too, if they were not foreseen.
@@ -80,30 +108,28 @@ impl Step {
     }
 }
 
-/// The calls of each likely step, the likeliest first. A model that is no decoder has none.
-fn steps<'a>(
-    model: &'a Model,
-    target: &'a Target,
-    stand_in_target: Option<&'a Target>,
-) -> impl Iterator<Item = Vec<Call>> + 'a {
+/// The likely steps, the likeliest first.
+fn steps<'a>(target: &'a Target, stand_in_target: Option<&'a Target>) -> Vec<(&'a Target, Step)> {
     // No step can do without the first two kinds, so they come before the quickest tiles of long prompts.
     let long = [512, 128].map(|tokens| (stand_in_target.unwrap_or(target), Step::prefill(1, tokens)));
     let (short, rest): (Vec<_>, Vec<_>) = ladder().into_iter().partition(|step| step.batch * step.tokens <= SHORT_STEP);
-    let all = long.into_iter().chain(short.into_iter().chain(rest).map(move |step| (target, step)));
-    let sizes = head_size(model, target).into_iter();
-    sizes.flat_map(move |size| all.clone().filter_map(move |(target, step)| calls(model, target, step, size)))
+    long.into_iter().chain(short.into_iter().chain(rest).map(|step| (target, step))).collect()
 }
 
 /// The one-kernel steps of single tokens. Each takes seconds to compile, which no step should wait for.
-pub(crate) fn persistent_calls(model: &Model, target: &Target) -> Vec<Call> {
-    let size = target.persistent.then(|| head_size(model, target)).flatten();
-    let of_batch = |batch| calls(model, target, Step { batch, tokens: 1, capacity: 256 }, size?);
-    [1, 4, 8].into_iter().filter_map(of_batch).flatten().filter(nibble_ops::is_persistent).collect()
+fn persistent_calls(model: &Model, target: &Target, head_size: usize) -> Vec<Call> {
+    let batches: &[usize] = if target.persistent { &[1, 4, 8] } else { &[] };
+    let of_batch = |&batch: &usize| calls(model, target, Step { batch, tokens: 1, capacity: 256 }, head_size);
+    parallel_map(batches, of_batch).into_iter().flatten().filter(nibble_ops::is_persistent).collect()
 }
 
-fn calls(model: &Model, target: &Target, step: Step, head_size: usize) -> Option<Vec<Call>> {
-    let drafts = plan::drafts(model, &key(model, step, head_size)?, target).ok()?;
-    Some(merging::calls(model, target, drafts))
+/// One for each of the step's kernels; none if it does not plan.
+fn calls(model: &Model, target: &Target, step: Step, head_size: usize) -> Vec<Call> {
+    let drafts = key(model, step, head_size).and_then(|key| plan::drafts(model, &key, target).ok());
+    let mut calls = drafts.map_or_else(Vec::new, |drafts| merging::calls(model, target, drafts));
+    let mut kernels = FxHashSet::default();
+    calls.retain(|call| kernels.insert(call.kernel.clone()));
+    calls
 }
 
 /// Of a decoder. Exports leave a cache's last axis symbolic, and only the right size plans.
@@ -135,6 +161,12 @@ fn ladder() -> Vec<Step> {
     let mut distinct = Vec::new();
     steps.into_iter().for_each(|step| distinct.extend((!distinct.contains(&step)).then_some(step)));
     distinct
+}
+
+/// The shapes of a decode step and of a prompt. A plan is made several times as fast from an earlier one as from nothing.
+pub(crate) fn first_keys(model: &Model, target: &Target) -> Vec<PlanKey> {
+    let steps = [Step { batch: 1, tokens: 1, capacity: 256 }, Step::prefill(1, 32)];
+    head_size(model, target).into_iter().flat_map(|size| steps.map(|step| key(model, step, size))).flatten().collect()
 }
 
 /// Whether the step is a prompt of more than [`SHORT_STEP`] tokens in all.

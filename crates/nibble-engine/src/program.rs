@@ -234,15 +234,29 @@ impl Program {
 
     /// Uses the time in which the device runs a prompt, so that the first decode step finds most of its plan made.
     fn plan_ahead(&mut self, shared: &mut Shared) {
+        self.plan_foreseen(shared, |program, _| forecast::after_prompt(&program.model, &program.key));
+        self.plans.trim();
+    }
+
+    /// Gives the first steps plans to start from.
+    pub fn plan_first(&mut self, shared: &mut Shared) {
+        self.plan_foreseen(shared, |program, target| forecast::first_keys(&program.model, target));
+    }
+
+    fn plan_foreseen<Keys: IntoIterator<Item = PlanKey>>(
+        &mut self,
+        shared: &mut Shared,
+        keys: fn(&Self, &Target) -> Keys,
+    ) {
         let Shared { target, kernels, faults, .. } = shared;
         // Choosing a library's algorithm would take the device.
-        let wanted = self.forecast.is_some() && target.gemm != GemmMode::Tuned;
-        let next = wanted.then(|| forecast::after_prompt(&self.model, &self.key)).flatten();
-        if let Some(next) = next {
-            // If the step comes, it meets any failure again.
-            _ = self.plans.get(&self.model, &next, Resources { target, kernels, faults, in_capture: false });
+        if self.forecast.is_none() || target.gemm == GemmMode::Tuned {
+            return;
         }
-        self.plans.trim();
+        for key in keys(self, target) {
+            // If the step comes, it meets any failure again.
+            _ = self.plans.get(&self.model, &key, Resources { target, kernels, faults, in_capture: false });
+        }
     }
 
     /// Does [`Preparation::Kernels`].

@@ -14,7 +14,7 @@ use nibble_ops::{GemmMode, Target};
 use crate::capture::{Capture, PinnedArenas, collect_released};
 use crate::compiler::{Compiler, Uncompiled};
 use crate::faults::Faults;
-use crate::forecast::{self, Forecast};
+use crate::forecast::Forecast;
 use crate::kernels::Kernels;
 use crate::memory::{Arena, Budget, TrimOnDrop};
 use crate::model::Model;
@@ -186,10 +186,9 @@ impl Session {
             let stand_ins = self.options.user_compute_stream.is_none();
             Forecast::start(&self.compiler, &model, &self.target, stand_ins)
         });
-        if forecast.is_some() {
-            self.compiler.compile(&forecast::persistent_calls(&model, &self.target))?;
-        }
-        programs.push(Program::new(programs.len(), model, forecast, &self.options));
+        let mut program = Program::new(programs.len(), model, forecast.transpose()?, &self.options);
+        program.plan_first(shared);
+        programs.push(program);
         Ok(ProgramId(programs.len() - 1))
     }
 
