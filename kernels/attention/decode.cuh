@@ -55,14 +55,13 @@ class Decode {
         load_queries(p, at, shared);
       }
       if constexpr (V::kFolded) fold_queries(p, at, shared, warp, lane);
-      for (int tile = at.tiles.begin; tile < at.tiles.end; ++tile) {
-        const int key_rows = cached_rows(p.problem, at, tile, State::key_run(lane));
-        const int value_rows = cached_rows(p.problem, at, tile, State::value_run(lane));
-        state.score(p.scoring, shared, stream.take(at, tile, State::key_run(lane)), tile * V::kKeys, key_rows, warp,
-                    lane);
-        stream.release();
-        state.weigh(shared, stream.take(at, tile, State::value_run(lane)), value_rows, warp, lane);
-        if (tile + 1 == at.tiles.end) write<Link>(p, at, state, shared, warp, lane);
+      for (int tile = at.tiles.begin; tile < at.tiles.end;) {
+        if (Tiles::kAtOnce > 1 && tile + Tiles::kAtOnce <= at.tiles.end) {
+          add_tiles<Tiles::kAtOnce>(p, shared, at, tile, state, stream, warp, lane);
+        } else {
+          add_tiles<1>(p, shared, at, tile, state, stream, warp, lane);
+        }
+        if (tile == at.tiles.end) write<Link>(p, at, state, shared, warp, lane);
         sync_block();
         stream.release();
       }
@@ -71,6 +70,37 @@ class Decode {
   }
 
  private:
+  // Where a lane's columns go. The last stands in for absent ones, so that nothing has to branch.
+  struct Outputs {
+    T* rows[2 * kGroups];
+    int heads[2 * kGroups];
+
+    DEVICE Outputs(const Params& p, const Cursor<V>& at, int lane) {
+#pragma unroll
+      for (int i = 0; i < 2 * kGroups; ++i) {
+        const Column<V> column(p.problem, at, smaller(State::column_at(i, lane), columns_of(p.problem, at) - 1));
+        rows[i] = p.y + column.offset(p.problem, at), heads[i] = column.head;
+      }
+    }
+  };
+
+  // Takes the tiles from `tile` on, and moves that past them. Their values are still to be released.
+  template <int kCount, class Tiles>
+  DEVICE static void add_tiles(const Params& p, Shared& shared, const Cursor<V>& at, int& tile, State& state,
+                               Tiles& stream, int warp, int lane) {
+    const auto take = [&](bool values, int run) {
+      typename State::template Held<kCount> held;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) held.cached[i] = cached_rows(p.problem, at, tile + i, run);
+      stream.take(held.runs, at, tile, values, run);
+      return held;
+    };
+    state.score(p.scoring, shared, take(false, State::key_run(lane)), tile * V::kKeys, warp, lane);
+    stream.release();
+    state.weigh(shared, take(true, State::value_run(lane)), warp, lane);
+    tile += kCount;
+  }
+
   DEVICE static void load_scales(const Params& p, const Cursor<V>& at, Shared& shared) {
     for (int i = threadIdx.x; i < 2 * kHead; i += kDecodeThreads)
       reinterpret_cast<float*>(shared.scales)[i] = p.scales.of(i >= kHead, at.kv_head * kHead + i % kHead);
@@ -110,16 +140,21 @@ class Decode {
     const i64 appended = problem.row_index(at.sequence, at.kv_head, at.span.start);
     Lanes vectors[kGroups + 1] = {};
     [[maybe_unused]] Lanes gates[kGroups] = {};
+    const T* from[kGroups + 1];
+#pragma unroll
+    for (int i = 0; i <= kGroups; ++i) {
+      const int index = warp + i * kWarps;
+      from[i] = index < columns
+                    ? p.in.q + row * p.in.q_stride + Column<V>(problem, at, index).head * Head::kQuerySpacing
+                : index == columns ? p.in.k + row * p.in.k_stride + at.kv_head * kHead
+                                   : p.in.v + row * p.in.v_stride + at.kv_head * kHead;
+    }
     link.receive(p.in.q, [&](auto& read) {
 #pragma unroll
       for (int i = 0; i <= kGroups; ++i) {
         const int index = warp + i * kWarps;
-        const T* from = index < columns
-                            ? p.in.q + row * p.in.q_stride + Column<V>(problem, at, index).head * Head::kQuerySpacing
-                        : index == columns ? p.in.k + row * p.in.k_stride + at.kv_head * kHead
-                                           : p.in.v + row * p.in.v_stride + at.kv_head * kHead;
-        if (index < columns + 2) vectors[i] = Lanes::load(from, lane, read);
-        if (Head::kGated && i < kGroups && index < columns) gates[i] = Lanes::load(from + kHead, lane, read);
+        if (index < columns + 2) vectors[i] = Lanes::load(from[i], lane, read);
+        if (Head::kGated && i < kGroups && index < columns) gates[i] = Lanes::load(from[i] + kHead, lane, read);
       }
     });
     if constexpr (Head::kGated) {
@@ -230,16 +265,17 @@ class Decode {
       }
       return;
     }
+    const Outputs outputs(p, at, lane);
+    float normalizers[2 * kGroups];
+#pragma unroll
+    for (int i = 0; i < 2 * kGroups; ++i)
+      normalizers[i] = p.scoring.normalizer(state.maximum[i / 2][i % 2], state.totals[i / 2][i % 2], outputs.heads[i]);
 #pragma unroll
     for (int i = 0; i < 2 * kGroups; ++i) {
       const int index = State::column_at(i, lane);
-      if (index >= columns) continue;
-      const Column<V> column(p.problem, at, index);
-      T* y = p.y + column.offset(p.problem, at);
-      const float normalizer =
-          p.scoring.normalizer(state.maximum[i / 2][i % 2], state.totals[i / 2][i % 2], column.head);
       each_sum(i, [&](int channel, float sum) {
-        Link::send(y + channel, T{u16(gated(shared, index * kHead + channel, from_float<T>(sum * normalizer).bits))});
+        const T value = {u16(gated(shared, index * kHead + channel, from_float<T>(sum * normalizers[i]).bits))};
+        if (index < columns) Link::send(outputs.rows[i] + channel, value);
       });
     }
   }

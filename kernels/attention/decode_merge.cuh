@@ -16,8 +16,11 @@ struct Partial {
 
 template <class V>
 struct Merging {
-  // Chunks whose loads are in flight together. The 33 of four KV heads on 132 multiprocessors take two rounds.
-  static constexpr int kAtOnce = 17;
+  // The pairs of channels that a thread takes. Each turn of a thread costs a trip to L2, so a large tile gets wide
+  // turns.
+  static constexpr int kPairs = V::kColumns * V::kHead > 1024 ? 4 : 1, kColumnThreads = V::kHead / 2 / kPairs;
+  // Chunks whose loads are in flight together. With 17, the 33 of four KV heads on 132 multiprocessors take two rounds.
+  static constexpr int kAtOnce = kPairs == 1 ? 17 : 8;
 
   Partial<V>* partials;  // [merge][chunk][column]
   u32* arrivals;         // by merge
@@ -35,32 +38,39 @@ struct Merging {
     if (threadIdx.x == 0) is_last = take_ticket(arrivals + at.merge(), at.chunks - 1) == u32(at.chunks - 1);
     sync_block();
     if (!is_last) return;
-    for (int i = threadIdx.x; i < columns_of(problem, at) * (V::kHead / 2); i += block_threads()) {
-      const int index = i / (V::kHead / 2), pair = i % (V::kHead / 2);
+    for (int i = threadIdx.x; i < columns_of(problem, at) * kColumnThreads; i += block_threads()) {
+      const int index = i / kColumnThreads, first_pair = i % kColumnThreads;
       const Partial<V>* chunks = partial(schedule, at, 0, index);
       float maximum = kNoMaximum, total = 0;
-      Float2 sums = {0, 0};
+      Float2 sums[kPairs] = {};
 #pragma unroll 1
       for (int left = at.chunks; left > 0; left -= kAtOnce, chunks += kAtOnce * V::kColumns) {
-        Float2 states[kAtOnce], values[kAtOnce];
+        Float2 states[kAtOnce], values[kAtOnce][kPairs];
         // Absent chunks merge as values that change no bit. A branch around them would make the compiler move each
         // load down to its use.
 #pragma unroll
         for (int c = 0; c < kAtOnce; ++c) {
           const Partial<V>* chunk = chunks + c * V::kColumns;
+          const Float2* pairs = reinterpret_cast<const Float2*>(chunk->values) + first_pair;
           states[c] = load_if(c < left, reinterpret_cast<const Float2*>(&chunk->maximum), {masked(), 0.f});
-          values[c] = load_if(c < left, reinterpret_cast<const Float2*>(chunk->values) + pair, {-0.f, -0.f});
+#pragma unroll
+          for (int j = 0; j < kPairs; ++j) values[c][j] = load_if(c < left, pairs + j * kColumnThreads, {-0.f, -0.f});
         }
 #pragma unroll
         for (int c = 0; c < kAtOnce; ++c) {
           const Merge merge(maximum, states[c].x);
           total = merge(total, states[c].y);
-          sums = {merge(sums.x, values[c].x), merge(sums.y, values[c].y)};
+#pragma unroll
+          for (int j = 0; j < kPairs; ++j)
+            sums[j] = {merge(sums[j].x, values[c][j].x), merge(sums[j].y, values[c][j].y)};
         }
       }
       const Column<V> column(problem, at, index);
       const float normalizer = scoring.normalizer(maximum, total, column.head);
-      store(column.offset(problem, at) + 2 * pair, sums.x * normalizer, sums.y * normalizer);
+#pragma unroll
+      for (int j = 0; j < kPairs; ++j)
+        store(column.offset(problem, at) + 2 * (first_pair + j * kColumnThreads), sums[j].x * normalizer,
+              sums[j].y * normalizer);
     }
   }
 };

@@ -43,8 +43,13 @@ struct DecodeShared : Gates<V>, HeadScales<V> {
   };
 
   Row queries[V::kColumns], newest[V::kTokens][2], zeros;  // `newest`: with kFused, this step's keys and values
-  T weights[V::kColumns][V::kKeys + 8];
-  Float2 best[V::kColumns / 2][Tile<V>::kKeySteps];  // by pair of columns and by warp
+  // Two warps' best scores for a pair of columns.
+  struct alignas(16) Best {
+    Float2 of_warp[2];
+  };
+
+  T weights[V::kTilesAtOnce][V::kColumns][V::kKeys + 8];
+  Best best[V::kTilesAtOnce][Tile<V>::kKeySteps / 2][V::kColumns / 2];
   u32 is_last, padding[3];
 
   // Absent columns and padding channels stay zero. The block must meet before it uses them.
@@ -53,11 +58,21 @@ struct DecodeShared : Gates<V>, HeadScales<V> {
       reinterpret_cast<Vector*>(queries)[i] = Vector{};
   }
 
-  // Where a matrix finds the row at place 8 i + `run` of a tile that holds `rows` rows of the cache.
-  template <class Rows>
-  DEVICE const Vector* row_at(const Rows& tile, bool values, int rows, int i, int run) const {
+  DEVICE Float2 best_of(int tile, int pair) const {
+    Float2 all = {masked(), masked()};
+#pragma unroll
+    for (const auto& two : best[tile]) {
+      const Best own = two[pair];
+      all = {fmaxf(all.x, fmaxf(own.of_warp[0].x, own.of_warp[1].x)),
+             fmaxf(all.y, fmaxf(own.of_warp[0].y, own.of_warp[1].y))};
+    }
+    return all;
+  }
+
+  // Where a matrix finds row i of a tile's `run`, which lies at `first`. The tile holds `rows` rows of the cache.
+  DEVICE const Vector* row_at(const Vector* first, bool values, int rows, int i, int run) const {
     const int key = run * Tile<V>::kRunRows + i;
-    if (key < rows) return tile.row(i, run);
+    if (key < rows) return first + i * Tile<V>::kRowVectors;
     return (V::kFused && key - rows < V::kTokens ? newest[V::kTokens > 1 ? key - rows : 0][values] : zeros).chunks;
   }
 };
@@ -88,7 +103,8 @@ struct DecodeState {
   float maximum[kGroups][2];
   float totals[kGroups][4] = {};
   float sums[kWarpSteps][kGroups][4] = {};
-  Range seen[kGroups][2];  // the keys that each column may see
+  float factors[V::kTilesAtOnce][kGroups][2];  // for the sums before each tile that has been scored
+  Range seen[kGroups][2];                      // the keys that each column may see
 
   const T* bias_rows[kGroups][2];
 
@@ -149,8 +165,8 @@ struct DecodeState {
     const Vector* rows[1 + kExpanded];
     u32 codes[4];
 
-    template <class Rows>
-    DEVICE KeyRows(const Shared& shared, const Rows& keys, int cached, int warp, int lane) {
+    KeyRows() = default;
+    DEVICE KeyRows(const Shared& shared, const Vector* keys, int cached, int warp, int lane) {
 #pragma unroll
       for (int i = 0; i <= kExpanded; ++i)
         rows[i] = shared.row_at(keys, false, cached, 2 * warp + (kExpanded ? i : lane / 8 % 2), key_run(lane));
@@ -178,69 +194,117 @@ struct DecodeState {
     }
   };
 
-  // Scores a tile's keys, rescales the sums, and leaves the weights in shared memory. The block meets once inside.
-  template <class Rows>
-  DEVICE void score(const Scoring<V>& scoring, Shared& shared, const Rows& keys, int first_key, int rows, int warp,
+  // For kCount tiles in a row: where the lane's run lies, and how many rows of the cache the tile holds. Taking two at
+  // once changes no sum. Their latencies overlap, and the block meets half as often.
+  template <int kCount>
+  struct Held {
+    const Vector* runs[kCount];
+    int cached[kCount];
+  };
+
+  // Scores the tiles' keys and leaves their weights in shared memory. The block meets once inside.
+  template <int kCount>
+  DEVICE void score(const Scoring<V>& scoring, Shared& shared, const Held<kCount>& keys, int first_key, int warp,
                     int lane) {
-    float scores[kGroups][4] = {};
-    const int place = warp * 16 + lane / 4;
+    float scores[kCount][kGroups][4] = {};
     if (warp < kKeySteps) {
-      KeyRows own(shared, keys, rows, warp, lane);
-      // Shared memory's speed is the limit here, so each load takes two steps of the queries.
-      u32 b[kGroups][4];
+      multiply_keys(scores, shared, keys, warp, lane);
+      Float2 best[kCount * kGroups];
 #pragma unroll
-      for (int step = 0; step < kHeadSteps; ++step) {
-        u32 a[4];
-        own.load(a, shared, step, lane);
-        const int chunk = 2 * step + (step + 1 < kHeadSteps ? lane / 8 : lane / 8 % 2);
-#pragma unroll
-        for (int group = 0; group < kGroups; ++group) {
-          if (step % 2 == 0) load_matrices(b[group], &shared.queries[group * 8 + lane % 8].chunks[chunk]);
-          mma<Operand>(scores[group], a, b[group][step % 2 * 2], b[group][step % 2 * 2 + 1]);
-        }
+      for (int i = 0; i < kCount * kGroups; ++i) {
+        float (&s)[4] = scores[i / kGroups][i % kGroups];
+        mask(s, scoring, shared, i % kGroups,
+             first_key + i / kGroups * V::kKeys + lane / 4 * Tile<V>::kRunRows + 2 * warp, lane);
+        best[i] = {fmaxf(s[0], s[2]), fmaxf(s[1], s[3])};
       }
 #pragma unroll
-      for (int group = 0; group < kGroups; ++group) {
-        float (&s)[4] = scores[group];
+      for (int distance = 4; distance < kWarp; distance *= 2) {
 #pragma unroll
-        for (int c = 0; c < 4; ++c) {
-          const int at = first_key + lane / 4 * Tile<V>::kRunRows + 2 * warp + c / 2;
-          const bool is_seen = at >= seen[group][c % 2].begin && at < seen[group][c % 2].end;
-          if constexpr (V::kFolded) s[c] *= shared.score_factors[column_at(2 * group + c % 2, lane)];
-          s[c] = is_seen ? scoring.capped(s[c]) : masked();
-          if constexpr (V::kBiased)
-            s[c] = scoring.bias.logit(s[c], is_seen ? to_float(bias_rows[group][c % 2][at]) : 0);
-        }
-        Float2 best = {fmaxf(s[0], s[2]), fmaxf(s[1], s[3])};
-#pragma unroll
-        for (int distance = 4; distance < kWarp; distance *= 2)
-          best = {fmaxf(best.x, shuffle_xor(best.x, distance)), fmaxf(best.y, shuffle_xor(best.y, distance))};
-        if (lane < 4) shared.best[group * 4 + lane][warp] = best;
+        for (Float2& own : best)
+          own = {fmaxf(own.x, shuffle_xor(own.x, distance)), fmaxf(own.y, shuffle_xor(own.y, distance))};
       }
+#pragma unroll
+      for (int i = 0; i < kCount * kGroups; ++i)
+        if (lane < 4) shared.best[i / kGroups][warp / 2][i % kGroups * 4 + lane].of_warp[warp % 2] = best[i];
     }
     sync_block();
+    Float2 best[kCount][kGroups];
 #pragma unroll
-    for (int i = 0; i < 2 * kGroups; ++i) {
-      const int group = i / 2, c = i % 2;
-      float best = masked();
+    for (int i = 0; i < kCount * kGroups; ++i)
+      best[i / kGroups][i % kGroups] = shared.best_of(i / kGroups, i % kGroups * 4 + lane % 4);
 #pragma unroll
-      for (const Float2& of_warp : shared.best[group * 4 + lane % 4]) best = fmaxf(best, c ? of_warp.y : of_warp.x);
-      const float factor = scoring.raise(maximum[group][c], best);
-      totals[group][c] *= factor;
+    for (int tile = 0; tile < kCount; ++tile) {
 #pragma unroll
-      for (int step = 0; step < kWarpSteps; ++step) sums[step][group][c] *= factor, sums[step][group][c + 2] *= factor;
-      if (warp < kKeySteps) {
-        Operand* weights = reinterpret_cast<Operand*>(shared.weights[column_at(i, lane)]) + place;
-        weights[0] = from_float<Operand>(scoring.weight(scores[group][c], maximum[group][c]));
-        weights[8] = from_float<Operand>(scoring.weight(scores[group][c + 2], maximum[group][c]));
+      for (int i = 0; i < 2 * kGroups; ++i) {
+        const int group = i / 2, c = i % 2;
+        factors[tile][group][c] = scoring.raise(maximum[group][c], c ? best[tile][group].y : best[tile][group].x);
+        if (warp >= kKeySteps) continue;
+        Operand* weights = reinterpret_cast<Operand*>(shared.weights[tile][column_at(i, lane)]) + warp * 16 + lane / 4;
+        weights[0] = from_float<Operand>(scoring.weight(scores[tile][group][c], maximum[group][c]));
+        weights[8] = from_float<Operand>(scoring.weight(scores[tile][group][c + 2], maximum[group][c]));
       }
     }
   }
 
-  // Adds a tile's values times their weights to the sums, and the weights to the totals.
-  template <class Rows>
-  DEVICE void weigh(const Shared& shared, const Rows& values, int rows, int warp, int lane) {
+  // For each tile: rescales the sums, adds its values times their weights to them, and the weights to the totals.
+  template <int kCount>
+  DEVICE void weigh(const Shared& shared, const Held<kCount>& values, int warp, int lane) {
     if (warp >= kHeadSteps) return;
+#pragma unroll
+    for (int tile = 0; tile < kCount; ++tile) {
+#pragma unroll
+      for (int i = 0; i < 2 * kGroups; ++i) {
+        const int group = i / 2, c = i % 2;
+        const float factor = factors[tile][group][c];
+        totals[group][c] *= factor;
+#pragma unroll
+        for (int step = 0; step < kWarpSteps; ++step)
+          sums[step][group][c] *= factor, sums[step][group][c + 2] *= factor;
+      }
+      multiply_values(shared, tile, values.runs[tile], values.cached[tile], warp, lane);
+    }
+  }
+
+ private:
+  template <int kCount>
+  DEVICE static void multiply_keys(float (&scores)[kCount][kGroups][4], const Shared& shared, const Held<kCount>& keys,
+                                   int warp, int lane) {
+    KeyRows own[kCount];
+#pragma unroll
+    for (int tile = 0; tile < kCount; ++tile)
+      own[tile] = KeyRows(shared, keys.runs[tile], keys.cached[tile], warp, lane);
+    // Shared memory's speed is the limit here, so each load takes two steps of the queries.
+    u32 b[kGroups][4];
+#pragma unroll
+    for (int step = 0; step < kHeadSteps; ++step) {
+      u32 a[kCount][4];
+#pragma unroll
+      for (int tile = 0; tile < kCount; ++tile) own[tile].load(a[tile], shared, step, lane);
+      const int chunk = 2 * step + (step + 1 < kHeadSteps ? lane / 8 : lane / 8 % 2);
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group) {
+        if (step % 2 == 0) load_matrices(b[group], &shared.queries[group * 8 + lane % 8].chunks[chunk]);
+#pragma unroll
+        for (int tile = 0; tile < kCount; ++tile)
+          mma<Operand>(scores[tile][group], a[tile], b[group][step % 2 * 2], b[group][step % 2 * 2 + 1]);
+      }
+    }
+  }
+
+  // Turns a lane's products for a group of columns, with `key` and the next, into scores.
+  DEVICE void mask(float (&s)[4], const Scoring<V>& scoring, [[maybe_unused]] const Shared& shared, int group, int key,
+                   [[maybe_unused]] int lane) const {
+#pragma unroll
+    for (int c = 0; c < 4; ++c) {
+      const int at = key + c / 2;
+      const bool is_seen = at >= seen[group][c % 2].begin && at < seen[group][c % 2].end;
+      if constexpr (V::kFolded) s[c] *= shared.score_factors[column_at(2 * group + c % 2, lane)];
+      s[c] = is_seen ? scoring.capped(s[c]) : masked();
+      if constexpr (V::kBiased) s[c] = scoring.bias.logit(s[c], is_seen ? to_float(bias_rows[group][c % 2][at]) : 0);
+    }
+  }
+
+  DEVICE void multiply_values(const Shared& shared, int tile, const Vector* values, int rows, int warp, int lane) {
     const u32 ones[4] = {kOnes<Operand>, kOnes<Operand>, kOnes<Operand>, kOnes<Operand>};
     u32 b[kGroups][4];
     [[maybe_unused]] u32 codes[kWarpSteps][4];
@@ -248,7 +312,8 @@ struct DecodeState {
     for (int step = 0; step < kKeySteps; ++step) {
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
-        if (step % 2 == 0) load_matrices(b[group], &shared.weights[group * 8 + lane % 8][step * 16 + lane / 8 * 8]);
+        if (step % 2 == 0)
+          load_matrices(b[group], &shared.weights[tile][group * 8 + lane % 8][step * 16 + lane / 8 * 8]);
         mma<Operand>(totals[group], ones, b[group][step % 2 * 2], b[group][step % 2 * 2 + 1]);
       }
       const Vector* row = shared.row_at(values, true, rows, 2 * step + lane / (kCoded ? 8 : 16), value_run(lane));

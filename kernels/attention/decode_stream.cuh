@@ -46,6 +46,8 @@ class Stream {
   static constexpr int kRunRows = Tile<V>::kRunRows;
 
  public:
+  static constexpr int kAtOnce = 1;
+
   // Fills the ring.
   DEVICE Stream(const Problem<V>& problem, const Schedule<V>& schedule, Stages<V>& stages, const Cursor<V>& start,
                 int warp)
@@ -69,16 +71,15 @@ class Stream {
     if (++filled_ == V::kStages) filled_ = 0;
   }
 
-  // Waits for the next tile and makes the block meet. Rows that the cache does not hold are junk.
-  DEVICE const Tile<V>& take(const Cursor<V>&, int, int) {
+  // Waits for the next tile, makes the block meet, and finds this run. Rows that the cache does not hold are junk.
+  DEVICE void take(const Vector* (&first)[1], const Cursor<V>&, int, bool, int run) {
 #if NIBBLE_ARCH >= 90
     if constexpr (kBulkCopies<V>) barrier_await(stages_.barriers + taken_, parity_);
 #endif
     if constexpr (!kBulkCopies<V>) await_copies<V::kStages - 1>();
     sync_block();
-    const Tile<V>& tile = stages_.tiles[taken_];
+    first[0] = stages_.tiles[taken_].row(0, run);
     if (++taken_ == V::kStages) taken_ = 0, parity_ ^= 1;
-    return tile;
   }
 
  private:

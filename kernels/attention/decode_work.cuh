@@ -83,7 +83,7 @@ struct Cursor {
       first_column = query_tile % schedule.column_groups * V::kColumns;
       kv_head = query_tile / schedule.column_groups % problem.kv_heads;
       sequence = query_tile / schedule.column_groups / problem.kv_heads;
-      span = problem.spans[sequence];
+      span = in_global(problem.spans)[sequence];
       const int last_token = smaller((first_column + V::kColumns - 1) / problem.group, problem.tokens - 1);
       seen = visible_tiles(problem, span, first_column / problem.group, last_token);
       seen.end = larger(seen.end, seen.begin + 1);
@@ -123,7 +123,7 @@ struct Cursor<V, true> {
 
  private:
   DEVICE void open_task(const Schedule<V>& schedule, int index) {
-    const DecodeTask task = schedule.tasks[index];
+    const DecodeTask task = in_global(schedule.tasks)[index];
     span = task.span, sequence = span.sequence, kv_head = task.kv_head, first_column = task.first_column;
     chunks = task.chunks, chunk = task.chunk, tiles = task.tiles;
     end_ = tiles.end, merge_ = task.merge, next_ = task.next;
@@ -166,7 +166,7 @@ class Padding {
  public:
   // An early read.
   DEVICE explicit Padding(const Problem<V>& problem) {
-    if constexpr (kIsPaged<V>) first_token_ = problem.spans[problem.batch].first_token;
+    if constexpr (kIsPaged<V>) first_token_ = in_global(problem.spans)[problem.batch].first_token;
   }
 
   // Every row, of any step.

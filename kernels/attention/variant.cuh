@@ -61,6 +61,7 @@ struct Variant {
 #ifdef FUSED
   static constexpr int kColumns = COLUMNS, kTokens = SEQUENCE_TOKENS;
   static constexpr bool kFused = FUSED, kFolded = FOLDED;
+  static constexpr int kTilesAtOnce = 1;
 #endif
 };
 

@@ -8,8 +8,11 @@
 
 namespace attention {
 
-template <class V>
+template <class Variant>
 class AttentionPhase {
+  struct V : Variant {
+    static constexpr int kTilesAtOnce = 2;
+  };
   static_assert(V::kFused && kBulkCopies<V> && kDecodeWarps == kWorkerWarps);
   static constexpr int kRunRows = Tile<V>::kRunRows, kRunBytes = kRunRows * kRowBytes<V>;
   static constexpr int kTilePieces = kPiecesAtOnce, kPieceRuns = kTileRuns / kTilePieces;
@@ -68,8 +71,8 @@ class AttentionPhase {
     }
   }
 
-  template <class W>
-  DEVICE static void work(const Record& record, Start& start, W& worker, Shared& shared, Exchange& exchange,
+  template <class R>
+  DEVICE static void work(const Record& record, Start& start, Worker<R>& worker, Shared& shared, Exchange& exchange,
                           bool faulted) {
     const DecodeParams<V>& p = record.decode;
     const auto zero = [](Vector* at) { Exchange::send(at, Vector{}); };
@@ -84,41 +87,46 @@ class AttentionPhase {
     }
     Cursor<V> at = start;
     if (at.done()) return;
-    preload(p);
     sync_block();
     shared.clear();
     sync_block();
-    Tiles<W> tiles = {worker};
+    Tiles<R> tiles = {worker};
     Decode<V>::attend(p, shared, at, tiles, exchange, worker.warp, worker.lane);
     sync_block();
   }
 
  private:
-  // Stands in for a `Tile`, for the one run that a lane addresses.
-  struct OwnRun {
-    const Vector* first;
-
-    DEVICE const Vector* row(int i, int) const { return first + i * Tile<V>::kRowVectors; }
-  };
-
-  // Stands in for a `Stream`.
-  template <class W>
+  // Stands in for a `Stream`. In the ring each tile's keys are followed by its values.
+  template <class R>
   struct Tiles {
-    W& worker;
-    int pieces = 0;
+    // The second tile's keys lie behind all of the first.
+    static constexpr int kAtOnce = R::kReach >= 3 * kTilePieces ? V::kTilesAtOnce : 1;
+    static_assert(kAtOnce * kTilePieces <= kWorkerWarps);
 
-    // Each of the first warps waits for one piece.
-    DEVICE OwnRun take(const Cursor<V>& at, int tile, int run) {
-      pieces = pieces_of(at, tile);
-      if (worker.warp < pieces) worker.ring.await(worker.next.after(worker.warp));
+    Worker<R>& worker;
+    // Each of the first warps waits for one piece, and releases it.
+    typename R::Position own;
+    bool has_piece;
+
+    template <int kCount>
+    DEVICE void take(const Vector* (&first)[kCount], const Cursor<V>& at, int tile, bool values, int run) {
+      typename R::Position next = worker.next;
+      has_piece = false;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        const int pieces = pieces_of(at, tile + i), begin = values ? pieces : 0, index = worker.warp - i * kTilePieces;
+        if (u32(index) < u32(pieces)) own = next.after(begin + index), has_piece = true;
+        const u8* slot = worker.ring.slots[next.after(begin + run / kPieceRuns).index];
+        first[i] = reinterpret_cast<const Vector*>(slot + run_offset(run));
+        next = next.after(2 * pieces);
+      }
+      if (values) worker.next = next;
+      if (has_piece) worker.ring.await(own);
       sync_block();
-      return {reinterpret_cast<const Vector*>(worker.ring.slots[worker.next.after(run / kPieceRuns).index] +
-                                              run_offset(run))};
     }
 
     DEVICE void release() {
-      if (worker.warp < pieces) worker.ring.release(worker.next.after(worker.warp), kWorkerWarps);
-      worker.next = worker.next.after(pieces);
+      if (has_piece) worker.ring.release(own, kWorkerWarps);
     }
   };
 };

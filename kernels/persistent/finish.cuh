@@ -20,7 +20,7 @@ struct BatchSums {
   Barrier complete, taken;
 
   // One thread does this, and all must meet before any use.
-  DEVICE void open() { barrier_init(&complete, WORKERS + kFinishers), barrier_init(&taken, kFinishers); }
+  DEVICE void open() { barrier_init(&complete, WORKERS), barrier_init(&taken, kFinishers); }
 
   // The workers' side.
   DEVICE void load(float (&sums)[4], int tile, int slice, int lane) {
@@ -30,10 +30,11 @@ struct BatchSums {
     each_sum(tile, slice, lane, [&](int i, float& stored) { stored = sums[i]; });
   }
   DEVICE void await_room(u32 batch) { barrier_await(&taken, (batch + 1) % 2); }
-  DEVICE void hand_over(u32 batch) { meet(batch); }
+  // It waits for the other workers, which is 2% faster than going ahead to poll for the next x.
+  DEVICE void hand_over(u32 batch) { barrier_arrive(&complete), await(batch); }
 
   // The finishers'.
-  DEVICE void await(u32 batch) { meet(batch); }
+  DEVICE void await(u32 batch) { barrier_await(&complete, batch % 2); }
   DEVICE Float2 total(int index) const {
     Float2 total = {0, 0};
 #pragma unroll
@@ -43,8 +44,6 @@ struct BatchSums {
   DEVICE void give_back() { barrier_arrive(&taken); }
 
  private:
-  DEVICE void meet(u32 batch) { barrier_arrive(&complete), barrier_await(&complete, batch % 2); }
-
   // Of the fragment c of ptx/mma.cuh.
   template <class Visit>
   DEVICE void each_sum(int tile, int slice, int lane, Visit visit) {

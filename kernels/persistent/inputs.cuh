@@ -52,16 +52,21 @@ class Arriving {
     }
   };
 
-  DEVICE void request(const Span& span) {
+  DEVICE void request(const Span& span, int end = kTokens, int begin = 0) {
 #pragma unroll
-    for (int token = 0; token < kTokens; ++token) span.load(rows[token], token);
+    for (int token = begin; token < end; ++token) span.load(rows[token], token);
   }
 
-  // Follows `request`. All blocks asking for all tokens again and again would hold up those that they wait for, so the
-  // others are asked for again only once the first is there.
+  // Follows a `request` of all tokens.
   DEVICE void complete(Exchange& exchange, const T* x, const Span& span) {
-    if (kTokens > 1) exchange.complete(x, [&] { return has_gaps(1); }, [&] { span.load(rows[0], 0); });
     exchange.complete(x, [&] { return has_gaps(kTokens); }, [&] { request(span); });
+  }
+
+  // Follows a `request` of one token. All blocks asking for all tokens again and again would hold up those that they
+  // wait for, so the others are asked for only once that one is there.
+  DEVICE void complete_first(Exchange& exchange, const T* x, const Span& span) {
+    exchange.complete(x, [&] { return has_gaps(1); }, [&] { request(span, 1); });
+    if constexpr (kTokens > 1) request(span, kTokens, 1), complete(exchange, x, span);
   }
 
   // The span is the warp's whole slice. The workers meet once inside, to share their `squares`.

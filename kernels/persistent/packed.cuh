@@ -53,7 +53,6 @@ class PackedPhase {
     }
     Cursor<Variant> at = start;
     if (at.done()) return;
-    preload(p);
     worker.template borrow<packed::Shared>(
         [&](packed::Shared& shared) { decode(p, shared, at, exchange, worker.warp, worker.lane); });
   }

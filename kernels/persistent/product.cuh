@@ -10,7 +10,8 @@
 #pragma once
 
 #include "linear/narrow.cuh"
-#include "persistent/finish.cuh"
+#include "persistent/briefs.cuh"
+#include "persistent/group.cuh"
 #include "persistent/inputs.cuh"
 
 // At most kTokens tokens, and kUnits units in a span. Without kHasNarrow no product is narrow.
@@ -21,21 +22,30 @@ class ProductPhase {
   // So much of x leaves too few registers for the next span or a second tile.
   static constexpr bool kIsCramped = kTokens * kUnits > 32;
 
+  // Of the first unit's steps, those for which there are registers while x arrives.
+  static constexpr int kStepsAhead = kTokens <= 4 ? 8 : 4;
+
   using Incoming = Arriving<kTokens, kUnits>;
+  using Span = typename Incoming::Span;
   using X = Staged<kTokens, kUnits>;
   using Sums = BatchSums<kTokens>;
 
  public:
   static constexpr int kSlotBytes = kWorkerWarps / kMostPieces * larger(kUnits, 4) * kUnitBytes;
 
-  using Span = typename Incoming::Span;
-
   struct Shared {
     X spans[kWorkerWarps];
     Squares squares[2][kTokens];  // in turns, since a warp may reach the next norm before another has left this one
   };
 
-  DEVICE explicit ProductPhase(const ProductRecord& record) : p(record) {}
+  // What a block's workers need to start (briefs.cuh).
+  struct Brief {
+    ProductRecord record;
+    Range tiles;
+    Turn turns[kWorkerWarps];
+  };
+
+  DEVICE explicit ProductPhase(const ProductRecord& record) : ProductPhase(record, record.own_tiles()) {}
 
   DEVICE static bool is_narrow(const ProductRecord& p) { return kHasNarrow && p.form == kNarrow; }
 
@@ -68,61 +78,26 @@ class ProductPhase {
     }
   }
 
-  // Where the warp finds its first span of x.
-  DEVICE Span first_span(int tokens, int warp, int lane) const {
-    return span_in(p.x, 0, tiles.size() ? tokens : 0, warp, lane);
+  // All lanes of a warp call this.
+  template <class R>
+  DEVICE void compose(Brief& brief, int lane) const {
+    copy_record(brief.record, p, lane);
+    if (lane == 0) brief.tiles = tiles;
+    if (lane < kWorkerWarps) brief.turns[lane] = turn_at<R>(0, lane);
   }
 
-  // A block that was the last in the phase before finds x there, and all others wait for it. So it asks for x at once,
-  // at `start`, and works everything else out meanwhile, as its caller may in `while_waiting`. It calls `has_inputs`
-  // when the first span is there.
-  template <class R, class WhileWaiting, class HasInputs>
-  DEVICE void work(Worker<R>& worker, Shared& shared, Sums& sums, Exchange& exchange, Span start,
-                   WhileWaiting while_waiting, HasInputs has_inputs) const {
-    static_assert(R::kReach >= kMostPieces);
-    // Two tiles at once hide the latency of each one's sums. The ring must hold them.
-    constexpr int kGroup = kIsCramped ? 1 : smaller(2, R::kSlots / kMostPieces);
-    const int warp = worker.warp, lane = worker.lane, tokens = start.tokens;
+  // It calls `has_inputs` when the first span of x is there.
+  template <class R, class HasInputs>
+  DEVICE static void work(const Brief& brief, Worker<R>& worker, Shared& shared, Sums& sums, Exchange& exchange,
+                          int tokens, HasInputs has_inputs) {
+    if (!brief.tiles.size()) return;
+    const ProductPhase phase(brief.record, brief.tiles);
+    const Turn& turn = brief.turns[worker.warp];
+    Group<R> group;
+    if (!is_narrow(brief.record)) group.open(worker, turn, brief.tiles.size());
     Incoming incoming;
-    incoming.request(start);
-    typename Incoming::Row gains = {};
-    if (p.gain) load_gains(gains, span_in(p.gain, 0, 1, warp, lane));
-    while_waiting();
-    if (!tiles.size()) return;
-    X& x = shared.spans[warp];
-    const int start_units = span_of(warp, 0).size();
-    incoming.complete(exchange, p.x, start);
-    has_inputs();
-    if (p.gain)
-      incoming.normalize(gains, start_units, p.inverse_k, p.epsilon, shared.squares[worker.norms++ % 2], warp, lane);
-    x.take(incoming, lane);
-
-    Range batch = batch_at(tiles.begin);
-    for (int first = 0;;) {
-      // After a batch's last span comes the first again.
-      const int next = first + kUnits < widest ? first + kUnits : 0;
-      const bool fetches = widest > kUnits && (next > 0 || batch.end < tiles.end);
-      if (fetches && !kIsCramped) incoming.request(span_in(p.x, next, tokens, warp, lane));
-      if (is_narrow(p)) {
-        multiply_narrow(worker, x, sums, batch);
-      } else {
-        const Turn<R> turn = turn_at<R>(first, warp);
-#pragma unroll 1
-        for (int tile = 0; tile < batch.size(); tile += kGroup)
-          multiply<kGroup>(worker, turn, x, sums, {tile, batch.size()});
-      }
-      if (next == 0) {
-        sums.hand_over(worker.batches++);
-        batch = batch_at(batch.end);
-        if (!batch.size()) return;
-      }
-      if (fetches) {
-        if (kIsCramped) incoming.request(span_in(p.x, next, tokens, warp, lane));
-        incoming.complete(exchange, p.x, span_in(p.x, next, tokens, warp, lane));
-        x.take(incoming, lane);
-      }
-      first = next;
-    }
+    phase.start(group, incoming, turn, worker, shared, exchange, tokens, has_inputs);
+    phase.go_on(group, incoming, turn, worker, shared.spans[worker.warp], sums, exchange, tokens);
   }
 
  private:
@@ -141,20 +116,77 @@ class ProductPhase {
     }
   };
 
-  // A warp's part in one span of any tile.
+  // Two tiles at once hide the latency of each one's sums. The ring must hold them.
   template <class R>
-  struct Turn {
-    int pieces, own_piece, offset, units;
-    bool goes_on;  // from the sums of an earlier span
-  };
+  using Group = TileGroup<R, kIsCramped ? 1 : smaller(2, R::kSlots / kMostPieces)>;
+
+  DEVICE ProductPhase(const ProductRecord& record, Range own_tiles) : p(record), tiles(own_tiles) {}
+
+  // Gets the first span of x, and multiplies the group by its first unit. Most of that work is to expand the weights,
+  // which is done while x is on its way.
+  template <class R, class HasInputs>
+  DEVICE void start(Group<R>& group, Incoming& incoming, const Turn& turn, Worker<R>& worker, Shared& shared,
+                    Exchange& exchange, int tokens, HasInputs has_inputs) const {
+    static_assert(R::kReach >= kMostPieces);
+    const int warp = worker.warp, lane = worker.lane;
+    typename Incoming::Row gains = {};
+    if (p.gain) load_gains(gains, span_in(p.gain, turn, 1, lane));
+    const Span span = span_in(p.x, turn, tokens, lane);
+    incoming.request(span, 1);
+    const auto unit = group.template expand_ahead<kStepsAhead>(lane);
+    incoming.complete_first(exchange, p.x, span);
+    has_inputs();
+    if (p.gain)
+      incoming.normalize(gains, turn.units, p.inverse_k, p.epsilon, shared.squares[worker.norms++ % 2], warp, lane);
+    shared.spans[warp].take(incoming, lane);
+    group.multiply_ahead(unit, shared.spans[warp].fragments(lane));
+  }
+
+  // All the rest. The first group is open.
+  template <class R>
+  DEVICE void go_on(Group<R>& group, Incoming& incoming, Turn turn, Worker<R>& worker, X& x, Sums& sums,
+                    Exchange& exchange, int tokens) const {
+    const int warp = worker.warp, lane = worker.lane;
+    Range batch = batch_at(tiles.begin);
+    for (int first = 0;;) {
+      // After a batch's last span comes the first again.
+      const int next = first + kUnits < widest ? first + kUnits : 0;
+      const bool fetches = widest > kUnits && (next > 0 || batch.end < tiles.end);
+      Turn coming = turn;
+      if (fetches) coming = turn_at<R>(next, warp);
+      if (fetches && !kIsCramped) incoming.request(span_in(p.x, coming, tokens, lane));
+      if (is_narrow(p)) {
+        multiply_narrow(worker, x, sums, batch);
+      } else {
+#pragma unroll 1
+        for (int tile = 0; tile < batch.size(); tile += group.kMost) {
+          if (!group.is_open()) group.open(worker, turn, batch.size() - tile);
+          group.finish(worker, turn, x.fragments(lane), sums, tile, first > 0);
+        }
+      }
+      if (next == 0) {
+        sums.hand_over(worker.batches++);
+        batch = batch_at(batch.end);
+        if (!batch.size()) return;
+      }
+      if (fetches) {
+        const Span span = span_in(p.x, coming, tokens, lane);
+        if (kIsCramped) incoming.request(span);
+        incoming.complete(exchange, p.x, span);
+        x.take(incoming, lane);
+      }
+      first = next, turn = coming;
+    }
+  }
 
   template <class R>
-  DEVICE Turn<R> turn_at(int first, int warp) const {
+  DEVICE Turn turn_at(int first, int warp) const {
     const Pieces<R> pieces(widest - first);
     const int own = warp >> pieces.shift, first_warp = own << pieces.shift;
     const int offset = widest <= kUnits ? (slice_start(warp) - slice_start(first_warp)) * kUnitBytes
                                         : (warp - first_warp) * pieces.warp_bytes;
-    return {kWorkerWarps >> pieces.shift, own, offset, span_of(warp, first).size(), first > 0};
+    const Range span = span_of(warp, first);
+    return {u8(kWorkerWarps >> pieces.shift), u8(own), u16(offset), u16(span.begin), u16(larger(span.size(), 0))};
   }
 
   // One span of each warp, for `count` tiles.
@@ -193,8 +225,8 @@ class ProductPhase {
     return {begin, smaller<int>(begin + kUnits, slice_start(warp + 1))};
   }
 
-  DEVICE Span span_in(const T* rows, int first, int tokens, int warp, int lane) const {
-    return Span(rows, p.x_stride, p.k, span_of(warp, first), tokens, lane);
+  DEVICE Span span_in(const T* rows, const Turn& turn, int tokens, int lane) const {
+    return Span(rows, p.x_stride, p.k, {turn.first_unit, turn.first_unit + turn.units}, tokens, lane);
   }
 
   DEVICE static void load_gains(typename Incoming::Row& gains, const Span& span) {
@@ -217,52 +249,7 @@ class ProductPhase {
     }
   }
 
-  // Multiplies a span of x by that of the first kGroup of these tiles, or of all if they are fewer.
-  template <int kGroup, class R>
-  DEVICE static void multiply(Worker<R>& worker, const Turn<R>& turn, const X& x, Sums& all, Range tiles) {
-    if constexpr (kGroup > 1) {
-      if (tiles.size() < kGroup) return multiply<kGroup - 1>(worker, turn, x, all, tiles);
-    }
-    float sums[kGroup][4] = {};
-    typename R::Position held[kGroup];
-    const u8* from[kGroup];
-#pragma unroll
-    for (int i = 0; i < kGroup; ++i) {
-      if (turn.goes_on) all.load(sums[i], tiles.begin + i, worker.warp, worker.lane);
-      held[i] = worker.next.after(turn.own_piece);
-      worker.next = worker.next.after(turn.pieces);
-    }
-#pragma unroll
-    for (int i = 0; i < kGroup; ++i) from[i] = worker.ring.await(held[i]) + turn.offset;
-    const Vector* fragments = x.fragments(worker.lane);
-#pragma unroll 1
-    for (int left = turn.units; left > 0; --left, fragments += kUnitChunks) {
-      LaneWeights weights[kGroup];
-      u32 b[kUnitSteps / 2][4];
-#pragma unroll
-      for (int i = 0; i < kGroup; from[i++] += kUnitBytes) weights[i].load(from[i], worker.lane);
-#pragma unroll
-      for (int i = 0; i < kUnitSteps / 2; ++i) load_matrices(b[i], fragments + 4 * i);
-#pragma unroll
-      for (int step = 0; step < kUnitSteps; ++step) {
-        u32 a[kGroup][4];
-#pragma unroll
-        for (int i = 0; i < kGroup; ++i) weights[i].expand(a[i], step);
-#pragma unroll
-        for (int i = 0; i < kGroup; ++i)
-          mma<T>(sums[i], a[i], b[step / 2][step % 2 * 2], b[step / 2][step % 2 * 2 + 1]);
-      }
-    }
-    all.await_room(worker.batches);
-    // These stores need all that was loaded from the slots, so the releases cannot overtake those loads.
-#pragma unroll
-    for (int i = 0; i < kGroup; ++i) all.store(sums[i], tiles.begin + i, worker.warp, worker.lane);
-    sync_warp();
-#pragma unroll
-    for (int i = 0; i < kGroup; ++i) worker.ring.release(held[i], turn.pieces);
-  }
-
   const ProductRecord& p;
-  const Range tiles = p.own_tiles();
+  const Range tiles;
   const int units = ceil_div<u32>(p.k, kUnitInputs), widest = ceil_div<u32>(units, kMostSlices);
 };

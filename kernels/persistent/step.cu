@@ -16,6 +16,7 @@
 #define WORKERS 256
 
 #include "persistent/product.cuh"
+#include "ptx/registers.cuh"
 using Product = ProductPhase<TOKENS, SPAN_UNITS, NARROW>;
 
 #if ATTENTIONS
@@ -50,6 +51,13 @@ struct Params {
 #endif
 };
 
+struct Brief {
+  Product::Brief product;
+#if ATTENTIONS
+  Attention::Record attention;
+#endif
+};
+
 // All but the ring.
 struct Scratch {
   // The workers meet before and after a mixer.
@@ -63,6 +71,7 @@ struct Scratch {
 #endif
   };
   BatchSums<TOKENS> sums;
+  Briefs<Brief> briefs;
 #if ATTENTIONS
   Attention::Start starts[kWorkerWarps];
 #endif
@@ -80,20 +89,19 @@ struct Shared {
 // One thread's readings of the clock, for the profile.
 class Stamps {
  public:
-  DEVICE Stamps(const Params& p, bool reads) : phase_(p.stamps && reads ? p.stamps + 2 * blockIdx.x : nullptr) {}
+  DEVICE Stamps(const Params& p, u32 thread) : all_(p.stamps), thread_(thread) {}
 
   DEVICE void has_inputs() const { read(0); }
   DEVICE void is_done() const { read(1); }
-  DEVICE void next_phase() {
-    if (phase_) phase_ += 2 * gridDim.x;
-  }
+  DEVICE void next_phase() { ++phase_; }
 
  private:
   DEVICE void read(int which) const {
-    if (phase_) phase_[which] = nanoseconds();
+    if (all_ && threadIdx.x == thread_) all_[(phase_ * gridDim.x + blockIdx.x) * 2 + which] = nanoseconds();
   }
 
-  u32* phase_;
+  u32* all_;
+  u32 thread_, phase_ = 0;
 };
 
 DEVICE int tokens_of(const Params& p) { return TOKENS == 1 ? 1 : p.tokens; }
@@ -125,24 +133,20 @@ DEVICE void work(const Params& p, Shared& shared, Exchange& exchange, int warp) 
   const int lane = threadIdx.x % kWarp;
   Scratch& scratch = shared.scratch;
   Worker<Slots> worker = {shared.ring, warp, lane};
-  Stamps stamps(p, threadIdx.x == 0);
-  [[maybe_unused]] int attentions = 0, deltas = 0;
-  Product::Span start = Product(p.products[0]).first_span(tokens_of(p), warp, lane);
+  Stamps stamps(p, 0);
+  [[maybe_unused]] int deltas = 0;
+  Briefs<Brief>::Position at;
 #pragma unroll 1
-  for (int index = 0; index < PRODUCTS; ++index) {
-    const ProductRecord& product = p.products[index];
-    const auto look_ahead = [&] {
-      start = Product(p.products[smaller(index + 1, PRODUCTS - 1)]).first_span(tokens_of(p), warp, lane);
-    };
-    const Mixer then = product.then;
-    Product(product).work(worker, scratch.product, scratch.sums, exchange, start, look_ahead,
-                          [&] { stamps.has_inputs(); });
-    if (!Product::is_narrow(product)) stamps.next_phase();
+  for (int index = 0; index < PRODUCTS; ++index, scratch.briefs.release(at), at.advance()) {
+    const Brief& brief = scratch.briefs.await(at);
+    const Mixer then = brief.product.record.then;
+    Product::work(brief.product, worker, scratch.product, scratch.sums, exchange, tokens_of(p),
+                  [&] { stamps.has_inputs(); });
+    if (!Product::is_narrow(brief.product.record)) stamps.next_phase();
     if (then == kNoMixer) continue;
 #if ATTENTIONS
     if (then == kAttention)
-      Attention::work(p.attentions[attentions++], scratch.starts[warp], worker, scratch.attention, exchange,
-                      scratch.faulted);
+      Attention::work(brief.attention, scratch.starts[warp], worker, scratch.attention, exchange, scratch.faulted);
 #endif
 #if DELTAS
     if (then == kDelta) Delta::work(p.deltas[deltas++], scratch.delta, exchange, warp, lane);
@@ -151,25 +155,54 @@ DEVICE void work(const Params& p, Shared& shared, Exchange& exchange, int warp) 
   }
 }
 
-DEVICE void finish(const Params& p, Shared& shared, Exchange& exchange, int thread) {
-  Finisher<TOKENS, ACTIVATION> finisher(shared.scratch.sums, exchange, tokens_of(p), thread);
-  Stamps stamps(p, thread == 0);
+// Writes the briefs in their order.
+class Briefer {
+ public:
+  DEVICE void write_next(const Params& p, Briefs<Brief>& briefs, int lane) {
+    if (products_ == PRODUCTS) return;
+    const ProductRecord& product = p.products[products_++];
+    briefs.write(at_, [&](Brief& brief) {
+      Product(product).compose<Slots>(brief.product, lane);
+#if ATTENTIONS
+      if (product.then == kAttention) copy_record(brief.attention, p.attentions[attentions_++], lane);
+#endif
+    });
+    at_.advance();
+  }
+
+ private:
+  Briefs<Brief>::Position at_;
+  int products_ = 0, attentions_ = 0;
+};
+
+// Brings later records from L2 into the larger of the constant caches, ahead of the filler and the briefer.
+DEVICE void look_ahead(const Params& p, int index) {
+  preload(p.products[smaller(index + 12, PRODUCTS - 1)]);
+  [[maybe_unused]] const Mixer then = p.products[index].then;
+#if ATTENTIONS
+  if (then == kAttention) preload(p.attentions[smaller(index * ATTENTIONS / PRODUCTS + 3, ATTENTIONS - 1)]);
+#endif
+#if DELTAS
+  if (then == kDelta) preload(p.deltas[smaller(index * DELTAS / PRODUCTS + 3, DELTAS - 1)]);
+#endif
+}
+
+DEVICE void finish(const Params& p, Shared& shared, Exchange& exchange, int warp) {
+  const int lane = threadIdx.x % kWarp;
+  Finisher<TOKENS, ACTIVATION> finisher(shared.scratch.sums, exchange, tokens_of(p), warp * kWarp + lane);
+  Stamps stamps(p, WORKERS + kWarp);
+  // These warps have time to spare, the last one most.
+  Briefer briefer;
+  const bool briefs = warp == kFinisherWarps - 1;
 #pragma unroll 1
-  for (int index = 0; index < PRODUCTS; ++index) {
+  for (int index = -1; index < PRODUCTS; ++index) {
+    if (briefs) briefer.write_next(p, shared.scratch.briefs, lane);
+    if (index < 0) continue;
+    if (warp == 1) look_ahead(p, index);
     const ProductRecord& product = p.products[index];
     finisher.finish(product);
     if (!Product::is_narrow(product)) stamps.is_done(), stamps.next_phase();
     if (product.then != kNoMixer) stamps.next_phase();
-    // These warps have time to spare, so one brings the table into the constant cache ahead of all who read it.
-    if (thread >= kFinishers - kWarp) {
-      preload(p.products[smaller(index + 12, PRODUCTS - 1)]);
-#if ATTENTIONS
-      if (product.then == kAttention) preload(p.attentions[smaller(index * ATTENTIONS / PRODUCTS + 3, ATTENTIONS - 1)]);
-#endif
-#if DELTAS
-      if (product.then == kDelta) preload(p.deltas[smaller(index * DELTAS / PRODUCTS + 3, DELTAS - 1)]);
-#endif
-    }
   }
 }
 
@@ -184,17 +217,19 @@ NIBBLE_KERNEL(WORKERS + kWarp + kFinishers, 1) {
   shared.ring.open();
   if (threadIdx.x == WORKERS) {
     shared.scratch.sums.open();
+    shared.scratch.briefs.open();
     // Both sides of the ring must agree on this.
     shared.scratch.faulted = p.exchange.timed_out.fault->raised;
   }
   sync_all();
   Exchange exchange(p.exchange);
+  // Of 168 registers a thread, the other warps need half.
   if (warp < kWorkerWarps) {
+    grow_registers<208>();
     work(p, shared, exchange, warp);
-  } else if (warp > kWorkerWarps) {
-    finish(p, shared, exchange, threadIdx.x - WORKERS - kWarp);
   } else {
-    fill(p, shared);
+    shrink_registers<88>();
+    warp == kWorkerWarps ? fill(p, shared) : finish(p, shared, exchange, warp - kWorkerWarps - 1);
   }
   exchange.report();
 }

@@ -90,6 +90,14 @@ DEVICE void await_loaded(u32 mixed) {
 
 DEVICE void fence_system() { __threadfence_system(); }
 
+// For a pointer to global memory that has itself been loaded. Otherwise the assembler allows for each lane's own local
+// memory, takes what is read there as different in each, and gives up its uniform registers if a loop depends on that.
+template <class V>
+DEVICE V* in_global(V* pointer) {
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
 // Hides where a value comes from, so that what follows from it is not hoisted out of a loop and held in registers.
 DEVICE int opaque(int value) {
   asm volatile("" : "+r"(value));

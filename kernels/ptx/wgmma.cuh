@@ -3,6 +3,7 @@
 
 #include "common/slot.cuh"
 #include "ptx/bulk.cuh"
+#include "ptx/registers.cuh"
 
 constexpr int kWarpgroup = 128;
 
@@ -54,16 +55,6 @@ DEVICE void store_in(float* to, float value, Barrier* barrier, int rank) {
 
 // Every thread of the cluster that has not ended meets here.
 DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-
-// Moves registers between the warpgroups of a block.
-template <int kRegisters>
-DEVICE void shrink_registers() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
-}
-template <int kRegisters>
-DEVICE void grow_registers() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
-}
 
 // Barriers 1 to 15, for a part of the block. `threads` counts those that wait and those that only arrive.
 DEVICE void named_sync(int name, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory"); }

@@ -74,4 +74,8 @@ DEVICE void await_loaded(u32) {}
 
 DEVICE void fence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 
+template <class V>
+DEVICE V* in_global(V* pointer) {
+  return pointer;
+}
 DEVICE int opaque(int value) { return value; }

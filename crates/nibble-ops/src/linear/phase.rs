@@ -41,6 +41,7 @@ impl Product {
         let is_served = self.tokens <= MOST_TOKENS
             && !weights.layout.is_dense()
             && weights.k.is_multiple_of(8)
+            && weights.units() <= u16::MAX.into()
             && self.width.is_multiple_of(2)
             && self.x_stride * MOST_TOKENS < i32::MAX as usize
             && (!is_whole || widest <= most_whole_units(weights.layout.bits, self.tokens));

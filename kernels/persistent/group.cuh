@@ -1,0 +1,118 @@
+// A worker warp's product of one span of x with a few neighbouring tiles, whose weights it takes from the ring.
+#pragma once
+
+#include "persistent/finish.cuh"
+#include "ptx/mma.cuh"
+
+// A warp's part in one span of any tile.
+struct alignas(8) Turn {
+  u8 pieces, own_piece;  // of the ring
+  u16 offset;            // in its piece
+  u16 first_unit, units;
+};
+
+template <class R, int kMost_>
+class TileGroup {
+ public:
+  static constexpr int kMost = kMost_;
+
+  // The first unit's weights, with kSteps of its steps expanded.
+  template <int kSteps>
+  struct Unit {
+    LaneWeights weights[kMost];
+    u32 expanded[kSteps][kMost][4];
+  };
+
+  DEVICE bool is_open() const { return count_ > 0; }
+
+  // Waits for the weights of the next kMost of `tiles`, or of all if they are fewer. The last stands in for absent
+  // ones.
+  DEVICE void open(Worker<R>& worker, const Turn& turn, int tiles) {
+    count_ = smaller(tiles, kMost), left_ = turn.units;
+#pragma unroll
+    for (int i = 0; i < kMost; ++i) {
+      held_[i] = worker.next.after(smaller(i, count_ - 1) * turn.pieces + turn.own_piece);
+      from_[i] = worker.ring.await(held_[i]) + turn.offset;
+      for (float& sum : sums_[i]) sum = 0;
+    }
+    worker.next = worker.next.after(count_ * turn.pieces);
+  }
+
+  // This and `multiply_ahead` do the first unit of a span that begins its slice, if there is one.
+  template <int kSteps>
+  DEVICE Unit<kSteps> expand_ahead(int lane) const {
+    Unit<kSteps> unit = {};
+#pragma unroll
+    for (int i = 0; i < kMost; ++i) {
+      if (left_ > 0) unit.weights[i].load(from_[i], lane);
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) unit.weights[i].expand(unit.expanded[step][i], step);
+    }
+    return unit;
+  }
+
+  template <int kSteps>
+  DEVICE void multiply_ahead(const Unit<kSteps>& unit, const Vector* x) {
+    if (left_ <= 0) return;
+    multiply<kMost>(x, [&](u32(&a)[4], int i, int step) {
+      if (step >= kSteps) return unit.weights[i].expand(a, step);
+#pragma unroll
+      for (int r = 0; r < 4; ++r) a[r] = unit.expanded[step][i][r];
+    });
+    --left_;
+#pragma unroll
+    for (const u8*& from : from_) from += kUnitBytes;
+  }
+
+  // Does the other units, and leaves the sums as those of the batch's tiles from `tile` on. If it `goes_on`, it starts
+  // from the sums that an earlier span has left there.
+  template <int kTokens, int kCount = kMost>
+  DEVICE void finish(Worker<R>& worker, const Turn& turn, const Vector* x, BatchSums<kTokens>& all, int tile,
+                     bool goes_on) {
+    if constexpr (kCount > 1) {
+      if (count_ < kCount) return finish<kTokens, kCount - 1>(worker, turn, x, all, tile, goes_on);
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      if (goes_on) all.load(sums_[i], tile + i, worker.warp, worker.lane);
+    x += (turn.units - left_) * kUnitChunks;
+#pragma unroll 1
+    for (; left_ > 0; --left_, x += kUnitChunks) {
+      LaneWeights weights[kCount];
+#pragma unroll
+      for (int i = 0; i < kCount; from_[i++] += kUnitBytes) weights[i].load(from_[i], worker.lane);
+      multiply<kCount>(x, [&](u32(&a)[4], int i, int step) { weights[i].expand(a, step); });
+    }
+    if (tile == 0 && !goes_on) all.await_room(worker.batches);
+    // These stores need all that was loaded from the slots, so the releases cannot overtake those loads.
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) all.store(sums_[i], tile + i, worker.warp, worker.lane);
+    sync_warp();
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) worker.ring.release(held_[i], turn.pieces);
+    count_ = 0;
+  }
+
+ private:
+  // One unit. `fragment(a, i, step)` gives the weights of the i-th tile.
+  template <int kCount, class Fragment>
+  DEVICE void multiply(const Vector* x, Fragment fragment) {
+    u32 b[kUnitSteps / 2][4];
+#pragma unroll
+    for (int i = 0; i < kUnitSteps / 2; ++i) load_matrices(b[i], x + 4 * i);
+#pragma unroll
+    for (int step = 0; step < kUnitSteps; ++step) {
+      u32 a[kCount][4];
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) fragment(a[i], i, step);
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) mma<T>(sums_[i], a[i], b[step / 2][step % 2 * 2], b[step / 2][step % 2 * 2 + 1]);
+    }
+  }
+
+  float sums_[kMost][4] = {};
+  typename R::Position held_[kMost] = {};
+  const u8* from_[kMost] = {};
+  int count_ = 0;
+  int left_ = 0;  // units
+};
