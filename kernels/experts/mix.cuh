@@ -1,7 +1,22 @@
-// A token's output from those of its experts. Both kernels that add them up go through this, and so give the same bits.
+// A token's output from those of its experts. All kernels that add them up go through this, and so give the same bits.
 #pragma once
 
-#include "common/kernel.cuh"
+#include "ptx/coherent.cuh"
+
+// Where the down projection has put the outputs of a token's experts, and their shares. It may be read before the wait.
+template <int kSlots>
+struct TokenPairs {
+  int rows[kSlots];
+  float shares[kSlots];
+
+  DEVICE TokenPairs(const int* all_rows, const float* all_shares, int token) {
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+      rows[slot] = load_coherent(all_rows + token * kSlots + slot);
+      shares[slot] = load_coherent(all_shares + token * kSlots + slot);
+    }
+  }
+};
 
 template <class T>
 struct Mix {

@@ -1,7 +1,7 @@
 // Chooses every token's experts (choice.cuh), and sorts the pairs into the groups of group.cuh.
 //
 // One block does both for a few tokens. For more, a first launch only chooses, a warp for each token, and leaves the
-// experts in `rows`; a second launch, of one block, sorts them.
+// experts in `rows`; a second launch, of one block, sorts them. batch.cu sorts for itself, and needs only the first.
 #include "experts/choice.cuh"
 #include "experts/group.cuh"
 
@@ -69,7 +69,7 @@ NIBBLE_KERNEL(kThreads, 1) {
   // Only now, so that the next launch finds every multiprocessor alike and spreads evenly over them.
   release_next();
 
-  for (int token = blockIdx.x * kWarps + warp; p.chooses && token < p.tokens; token += gridDim.x * kWarps) {
+  for (int token = warp * gridDim.x + blockIdx.x; p.chooses && token < p.tokens; token += gridDim.x * kWarps) {
     const Choice choice(p.router, token, lane);
     const int pair = token * slots + choice.place();
     const float share = choice.share();

@@ -14,8 +14,10 @@ from support.prepacked import from_codes, prepack
 from support.provider import REFUSED, open_on_cpu
 from support.values import FP16, FP32, normal
 
-# Those whose kernels for one token differ by more than a formula.
+# Those whose kernels differ by more than a formula.
 DECODED = ["int4", "int4_zero_points", "int8", "int2", "gpt_oss", "relu", "mxfp4", "nvfp4", "float", "int4_bf16"]
+ONE_TOKEN, BATCH = {"up_pf", "down_pf"}, {"batch_up", "batch_down", "combine"}
+GROUPED, GENERAL = {"route", "gemm", "combine"}, {"route", "general", "combine"}
 
 
 def kernels(session):
@@ -23,19 +25,20 @@ def kernels(session):
     return {name.partition("experts_")[2].removesuffix("_wgmma") for name in session.kernels() if "experts_" in name}
 
 
-def grouped(name):
-    general = name == "narrow" or FORMS[name]().dtype == FP32
-    return {"route", "general" if general else "gemm", "combine"}
-
-
 @pytest.mark.parametrize("name", [name if name in DECODED[:2] else slow(name) for name in FORMS])
 def test_form(each_arch, name):
-    assert kernels(FORMS[name]().case(2, 5).check(each_arch)) == grouped(name)
+    general = name == "narrow" or FORMS[name]().dtype == FP32
+    assert kernels(FORMS[name]().case(2, 4).check(each_arch)) == (GENERAL if general else BATCH)
 
 
 @pytest.mark.parametrize("name", [DECODED[0], *map(slow, DECODED[1:])])
 def test_one_token(each_arch, name):
-    assert kernels(FORMS[name]().case(1, 1).check(each_arch)) == {"up_pf", "down_pf"}
+    assert kernels(FORMS[name]().case(1, 1).check(each_arch)) == ONE_TOKEN
+
+
+@pytest.mark.parametrize("name", [DECODED[0], *map(slow, DECODED[1:])])
+def test_many_tokens(each_arch, name):
+    assert kernels(FORMS[name]().case(5, 13).check(each_arch)) == GROUPED
 
 
 @pytest.mark.parametrize("name", ["int4", "int4_zero_points", "gpt_oss", "float", "float_gelu"])
@@ -70,7 +73,7 @@ def test_sparse_mixer(each_arch, tokens):
     SPARSE_MIXER().case(tokens, router_probs=scores).check(each_arch)
 
 
-@pytest.mark.parametrize("tokens", [1, 40, 65, slow(600)])
+@pytest.mark.parametrize("tokens", [1, 32, 40, 65, slow(600)])
 @pytest.mark.parametrize("routing", ["even", "all on two experts", "one hot expert"])
 def test_routing(each_arch, tokens, routing):
     scores = normal(np.random.default_rng(2), FP32, tokens, 8)
@@ -78,7 +81,22 @@ def test_routing(each_arch, tokens, routing):
     mixture().case(tokens, router_probs=scores).check(each_arch)
 
 
-@pytest.mark.parametrize("tokens", [1, 70])
+@pytest.mark.parametrize(("hidden", "inner"), [(2880, 32), slow(32, 2880)])
+@pytest.mark.parametrize("tokens", [8, 29, 32])
+def test_rows_that_do_not_fit_shared_memory_at_once(each_arch, hidden, inner, tokens):
+    """Experts get all tokens, a half, a quarter and so on, so blocks need several passes, windows and every width."""
+    scores = normal(np.random.default_rng(2), FP32, tokens, 96)
+    for expert, step in enumerate([2, 1, 4, 8]):
+        scores[::step, 2 * expert] += 9
+    case = mixture(count=96, hidden=hidden, inner=inner, k=4, extras=("bias",)).case(tokens, router_probs=scores)
+    assert kernels(case.check(each_arch)) == BATCH | ({"route"} if tokens > 16 else set())
+
+
+def test_wide_rows_of_few_experts_are_grouped(each_arch):
+    assert kernels(mixture(hidden=2880, inner=32, k=4).case(32).check(each_arch)) == GROUPED
+
+
+@pytest.mark.parametrize("tokens", [1, 7, slow(32), 70])
 def test_many_experts(each_arch, tokens):
     mixture(count=130, hidden=32, inner=32, k=9).case(tokens).check(each_arch)
 
@@ -111,9 +129,9 @@ def test_a_tokens_bits_do_not_depend_on_its_batch(each_arch):
     case = mixture(hidden=512).case(70)
     session = each_arch.open(case.model(), batch_invariant=1)
     whole = case.check_on(session)["Y"]
-    for rows in (slice(0, 1), slice(69, 70), slice(3, 11)):
+    for rows in (slice(0, 1), slice(69, 70), slice(3, 11), slice(30, 62), slice(5, 69)):
         assert_same_bits(session.run({name: array[rows] for name, array in case.feeds.items()})["Y"], whole[rows])
-    assert kernels(session) == {"route", "gemm", "combine", "up_pf", "down_pf"}
+    assert kernels(session) == ONE_TOKEN | BATCH | GROUPED
 
 
 @pytest.mark.parametrize("residual", [(1, 128), (4, 128), (2, 4, 128)])

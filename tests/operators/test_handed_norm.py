@@ -1,10 +1,11 @@
-"""The launch that adds a split product's slices also applies the next product's norm."""
+"""The launch that adds a split product's slices, or mixes experts, also applies the next product's norm."""
 
 import numpy as np
 import pytest
 
 from support.case import node
 from support.compare import assert_same_bits
+from support.experts import mixture
 from support.matmul import matmul_nbits, quantised
 from support.norm import rms
 from support.values import BF16, FP16, normal
@@ -14,8 +15,12 @@ K, EPSILON = 4096, 1e-6
 
 def two_products(tokens, width, dtype, extras):
     """`Y` is the first product, with a bias and a residual if there are `extras`, and `Z` the second."""
-    case, rng = matmul_nbits((tokens,), quantised(K, width, dtype), bias=extras), np.random.default_rng(2)
-    if extras:
+    return with_second_product(matmul_nbits((tokens,), quantised(K, width, dtype), bias=extras), dtype, extras)
+
+
+def with_second_product(case, dtype, has_residual):
+    (tokens, width), rng = case.expected["Y"].shape, np.random.default_rng(2)
+    if has_residual:
         case.nodes[0].output[0] = "product"
         case.nodes.append(node("Add", ["product", "residual"], name="add"))
         case.feeds["residual"] = normal(rng, dtype, tokens, width)
@@ -43,13 +48,22 @@ def two_products(tokens, width, dtype, extras):
 )
 def test_it_gives_the_bits_of_the_two_launches(each_arch, tokens, width, dtype, extras):
     """The widest row has more chunks than a thread keeps. Only a GPU has the multiprocessors to split its product."""
-    case = two_products(tokens, width, dtype, extras)
+    assert_bits_of_two_launches(each_arch, two_products(tokens, width, dtype, extras), "int4_sum_slices_norm")
+
+
+@pytest.mark.parametrize(("tokens", "has_residual"), [(2, True), (20, False)])
+def test_experts_give_the_bits_of_the_two_launches(each_arch, tokens, has_residual):
+    case = with_second_product(mixture().case(tokens), FP16, has_residual)
+    assert_bits_of_two_launches(each_arch, case, "experts_combine_norm")
+
+
+def assert_bits_of_two_launches(each_arch, case, kernel):
     fused, separate = each_arch.open(case.model()), each_arch.open(case.model(), fusion=0)
     got, want = case.check_on(fused), separate.run(case.feeds)
     for name in want:
         assert_same_bits(got[name], want[name], name)
-    assert fused.kernels() & {"int4_sum_slices_norm", "rms_norm"} == {"int4_sum_slices_norm"}
-    assert separate.kernels() & {"int4_sum_slices_norm", "rms_norm"} == {"rms_norm"}
+    assert fused.kernels() & {kernel, "rms_norm"} == {kernel}
+    assert separate.kernels() & {kernel, "rms_norm"} == {"rms_norm"}
 
 
 def test_the_second_product_keeps_its_norm_in_other_steps(each_arch):

@@ -2,11 +2,11 @@
 
 use anyhow::{Context, Result, ensure};
 use nibble_device::KernelSpec;
-use nibble_graph::{Attributes, DataType, Graph, Node};
+use nibble_graph::{Attributes, DataType, Graph, Node, Norm};
 
 use crate::linear::{MOST_SLICES, UNIT_INPUTS};
 use crate::strided::blocks;
-use crate::{Call, Op, Place, Planner, Tensor, c_type};
+use crate::{Call, Op, Place, Planner, Tensor, WeightStore, c_type};
 
 const MOST_WIDTH: usize = 1 << 24;
 
@@ -15,6 +15,12 @@ const MOST_WIDTH: usize = 1 << 24;
 pub(crate) struct Gain {
     pub place: Place,
     pub epsilon: f32,
+}
+
+impl Gain {
+    pub fn load(store: &mut WeightStore, graph: &Graph<'_>, norm: Norm) -> Result<Self> {
+        Ok(Self { place: store.plain(graph, norm.gain)?.address()?, epsilon: norm.epsilon })
+    }
 }
 
 struct RmsNorm {

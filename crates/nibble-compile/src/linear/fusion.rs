@@ -133,25 +133,32 @@ pub(crate) fn norm<'a>(site: &mut Site<'_, 'a>) -> Replacement<'a> {
     site.becomes(ordinary.then_some(fused)?)
 }
 
-/// Offers a `Linear`'s norm to the one that computes its input: see [`LinearNode::next_norm`].
+/// Offers a `Linear`'s norm to the product or the experts that compute its input: see [`LinearNode::next_norm`].
 pub(crate) fn offer_norms(graph: &mut Graph<'_>) -> Result<()> {
-    // The products that have not taken a norm on, by their results.
-    let mut free: HashMap<ValueId, (usize, LinearNode)> = HashMap::new();
+    // Where the nodes that have not taken a norm on are, by their results.
+    let mut free: HashMap<ValueId, usize> = HashMap::new();
     for at in 0..graph.nodes.len() {
-        let Some(mut product) = graph.nodes[at].as_typed::<LinearNode>().cloned() else { continue };
+        if let Some(experts) = graph.nodes[at].as_typed::<Experts>() {
+            free.insert(experts.y, at);
+        }
+        let Some(product) = graph.nodes[at].as_typed::<LinearNode>().cloned() else { continue };
+        if product.linear.gate.is_none() {
+            free.insert(product.y, at);
+        }
         // Other widths would need padded rows.
         if let Some(norm) = product.linear.norm.filter(|_| product.linear.k.is_multiple_of(8))
-            && let Some((earlier, mut before)) = free.remove(&product.x)
+            && let Some(earlier) = free.remove(&product.x)
         {
             let result =
                 graph.add_intermediate(format!("{}/normalized", graph[product.x].name), graph[product.x].dtype);
-            (before.next_norm, product.handed_over) = (Some((norm, result)), Some(result));
-            for (at, node) in [(earlier, before), (at, product.clone())] {
-                graph.nodes[at] = Node::from_typed(&graph.nodes[at].name, node);
+            let (before, next_norm) = (&mut graph.nodes[earlier], Some((norm, result)));
+            if let Some(linear) = before.as_typed::<LinearNode>() {
+                *before = Node::from_typed(&before.name, LinearNode { next_norm, ..linear.clone() });
+            } else if let Some(experts) = before.as_typed::<Experts>() {
+                *before = Node::from_typed(&before.name, Experts { next_norm, ..experts.clone() });
             }
-        }
-        if product.linear.gate.is_none() {
-            free.insert(product.y, (at, product));
+            graph.nodes[at] =
+                Node::from_typed(&graph.nodes[at].name, LinearNode { handed_over: Some(result), ..product });
         }
     }
     Ok(())

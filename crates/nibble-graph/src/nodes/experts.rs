@@ -10,7 +10,7 @@
 //! ```
 
 use super::{Operator, operands};
-use crate::{Coding, Graph, Stored, ValueId};
+use crate::{Coding, Graph, Norm, Stored, ValueId};
 
 #[derive(Clone, Debug)]
 pub struct Experts {
@@ -24,6 +24,8 @@ pub struct Experts {
     pub form: ExpertsForm,
     pub routed: Mlp,
     pub shared: Option<SharedExpert>,
+    /// As [`LinearNode::next_norm`](super::LinearNode::next_norm).
+    pub next_norm: Option<(Norm, ValueId)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -126,6 +128,6 @@ impl Operator for Experts {
     }
 
     fn outputs(&self) -> Vec<Option<ValueId>> {
-        operands![self.y]
+        operands![self.y, self.next_norm.map(|(_, result)| result)]
     }
 }

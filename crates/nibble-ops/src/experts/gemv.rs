@@ -7,7 +7,9 @@ use super::pack::{PackedMlp, PackedProjection};
 use crate::linear::{MOST_SLICES, Packed, UNIT_INPUTS};
 use crate::{Call, Place, Planner, Target};
 
-const WARPS: usize = 16;
+pub(super) const WARPS: usize = 16;
+/// A warp's ring as (depth, stage units), the best first.
+pub(super) const RINGS: [(usize, usize); 4] = [(2, 2), (3, 1), (2, 1), (1, 1)];
 /// Each pair of a job's outputs needs a thread of its own.
 const MOST_JOBS: usize = WARPS * 32 / 8;
 /// Room for the kernel's barriers, its table of jobs and the shares. A launch asks for half an SM's shared memory anyway.
@@ -37,9 +39,7 @@ impl Shape {
         let most_slices = if target.batch_invariant { 1 } else { MOST_SLICES.min(matrix.units()) };
         let slices = (0..=most_slices.ilog2()).map(|bits| 1 << bits).min_by_key(time)?;
         let x_bytes = x_rows * matrix.units() * UNIT_INPUTS * 2;
-        // As (depth, stage units), the best first.
-        let rings = [(2, 2), (3, 1), (2, 1), (1, 1)];
-        rings.into_iter().find_map(|(depth, stage_units)| {
+        RINGS.into_iter().find_map(|(depth, stage_units)| {
             let rings = WARPS * depth * stage_units * matrix.layout.unit_bytes();
             let left = target.half_shared().checked_sub(TABLE_BYTES + rings + x_bytes)?;
             let block_jobs = wanted.min(left / (slices * 64)) / x_rows * x_rows;

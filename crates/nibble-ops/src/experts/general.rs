@@ -55,8 +55,8 @@ impl General {
 
     pub fn plan(&self, planner: &mut Planner<'_>, step: &Step) -> Result<()> {
         let sorted = Sorted::plan(planner, step, GROUP_ROWS)?;
-        let inner = sorted.scratch(planner, step.dtype, step.inner)?;
-        let outputs = sorted.scratch(planner, step.dtype, step.hidden)?;
+        let inner = sorted.pairs.scratch(planner, step.dtype, step.inner)?;
+        let outputs = sorted.pairs.scratch(planner, step.dtype, step.hidden)?;
         let mut project =
             |parts: [&Part; 2], epilogue: Epilogue, sources: Option<Place>, x: Rows, y: Rows, width: usize| {
                 let [gate, up] = parts;
@@ -90,7 +90,7 @@ impl General {
         let parts = [&self.gate, self.up.as_ref().unwrap_or(&self.gate)];
         project(parts, self.epilogue, Some(sorted.sources), step.x, inner, step.inner);
         project([&self.down; 2], Epilogue::NONE, None, inner, outputs, step.hidden);
-        planner.launch(sorted.combine(step, outputs));
+        planner.launch(sorted.pairs.combine(step, outputs));
         Ok(())
     }
 }

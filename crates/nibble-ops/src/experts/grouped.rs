@@ -59,8 +59,8 @@ pub(super) fn plan(planner: &mut Planner<'_>, mlp: &PackedMlp, step: &Step) -> R
     let target = planner.target;
     let rows = group_rows(target, mlp, step);
     let sorted = Sorted::plan(planner, step, rows)?;
-    let inner = sorted.scratch(planner, step.dtype, step.inner)?;
-    let outputs = sorted.scratch(planner, step.dtype, step.hidden)?;
+    let inner = sorted.pairs.scratch(planner, step.dtype, step.inner)?;
+    let outputs = sorted.pairs.scratch(planner, step.dtype, step.hidden)?;
     let mut project = |projection: &PackedProjection, sources: Option<Place>, x: Rows, y: Rows| {
         let matrix = &projection.matrix;
         let tile = Tile::choose(target, matrix, rows)?;
@@ -69,7 +69,7 @@ pub(super) fn plan(planner: &mut Planner<'_>, mlp: &PackedMlp, step: &Step) -> R
             kernel.with("TOKENS", tile.rows).with("WARP_TILES", tile.warp_tiles).with("STAGES", tile.stages)
         };
         let append_work = |call: Call| {
-            let activations = step.dtype.bytes(sorted.pairs * (matrix.k + y.1));
+            let activations = step.dtype.bytes(sorted.pairs.count * (matrix.k + y.1));
             call.traffic(step.router.reached(step.tokens) * matrix.bytes() + activations).nested("work", |call| {
                 projection
                     .append(call)
@@ -102,6 +102,6 @@ pub(super) fn plan(planner: &mut Planner<'_>, mlp: &PackedMlp, step: &Step) -> R
     };
     project(&mlp.up, Some(sorted.sources), step.x, inner)?;
     project(&mlp.down, None, inner, outputs)?;
-    planner.launch(sorted.combine(step, outputs));
+    planner.launch(sorted.pairs.combine(step, outputs));
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! The `Experts` node. Routing happens on the device, so the launches depend on the number of tokens alone.
 
+mod batch;
 mod gemv;
 mod general;
 mod grouped;
@@ -9,14 +10,16 @@ mod router;
 use anyhow::{Context, Result, ensure};
 use nibble_device::KernelSpec;
 use nibble_graph::nodes::{ExpertActivation, Experts};
-use nibble_graph::{DataType, Graph};
+use nibble_graph::{DataType, Graph, ValueId};
 
+use self::batch::Batch;
 use self::gemv::Gemv;
 use self::general::General;
 use self::pack::PackedMlp;
 use self::router::Router;
+use crate::norm::Gain;
 use crate::strided::{Walk, broadcast_shape};
-use crate::{Call, Op, Place, Planner, Tensor, WeightStore};
+use crate::{Buffer, Call, Op, Place, Planner, Tensor, WeightStore};
 
 /// A pair's rank among its expert's has 21 bits in `kernels/experts/route.cu`.
 const MOST_TOKENS: usize = 1 << 20;
@@ -25,6 +28,8 @@ struct ExpertsOp {
     node: Experts,
     dtype: DataType,
     weights: Option<Weights>,
+    /// [`Experts::next_norm`], loaded.
+    next_norm: Option<(Gain, ValueId)>,
 }
 
 enum Weights {
@@ -48,7 +53,7 @@ struct Step {
 }
 
 pub(crate) fn parse(graph: &Graph<'_>, node: &Experts) -> Box<dyn Op> {
-    Box::new(ExpertsOp { node: node.clone(), dtype: graph[node.x].dtype, weights: None })
+    Box::new(ExpertsOp { node: node.clone(), dtype: graph[node.x].dtype, weights: None, next_norm: None })
 }
 
 impl Op for ExpertsOp {
@@ -58,6 +63,9 @@ impl Op for ExpertsOp {
         } else {
             Weights::General(Box::new(General::load(store, graph, &self.node)?))
         });
+        if let Some((norm, result)) = self.node.next_norm {
+            self.next_norm = Some((Gain::load(store, graph, norm)?, result));
+        }
         Ok(())
     }
 
@@ -68,24 +76,35 @@ impl Op for ExpertsOp {
             "the input has shape {:?}, but its last axis must be {hidden}",
             x.shape
         );
+        // It stays empty unless a launch applies the norm.
+        if let Some((_, result)) = self.next_norm {
+            planner.set_output(result, Tensor::new(self.dtype, &[0], Buffer::Value(result).into()));
+        }
         match planner.optional(self.node.residual) {
             Some(residual) if residual.shape != x.shape => {
                 let mixed = planner.scratch(self.dtype, &x.shape);
-                self.mix(planner, x, &mixed, None)?;
+                self.mix(planner, x, &mixed, None, None)?;
                 let y = planner.output(self.node.y, self.dtype, &broadcast_shape(&[&x.shape, &residual.shape])?);
                 planner.launch(Walk::new("Add", &y, &[mixed, residual.clone()])?.call());
                 Ok(())
             }
             residual => {
                 let y = planner.output(self.node.y, self.dtype, &x.shape);
-                self.mix(planner, x, &y, residual)
+                self.mix(planner, x, &y, residual, self.next_norm)
             }
         }
     }
 }
 
 impl ExpertsOp {
-    fn mix(&self, planner: &mut Planner<'_>, x: &Tensor, y: &Tensor, residual: Option<&Tensor>) -> Result<()> {
+    fn mix(
+        &self,
+        planner: &mut Planner<'_>,
+        x: &Tensor,
+        y: &Tensor,
+        residual: Option<&Tensor>,
+        next_norm: Option<(Gain, ValueId)>,
+    ) -> Result<()> {
         let (hidden, inner) = (self.node.form.hidden, self.node.form.inner);
         let tokens = x.count() / hidden;
         ensure!(tokens <= MOST_TOKENS, "the input has {tokens} rows, and the limit is {MOST_TOKENS}");
@@ -94,10 +113,17 @@ impl ExpertsOp {
         let step = Step { dtype: self.dtype, tokens, hidden, inner, router, x, residual, y: y.address()? };
         match self.weights.as_ref().context("the weights are not loaded")? {
             Weights::General(general) => general.plan(planner, &step),
-            Weights::Packed(mlp) => match Gemv::choose(planner.target, mlp, &step) {
-                Some(gemv) => gemv.plan(planner, mlp, &step),
-                None => grouped::plan(planner, mlp, &step),
-            },
+            Weights::Packed(mlp) => {
+                if let Some(gemv) = Gemv::choose(planner.target, mlp, &step) {
+                    gemv.plan(planner, mlp, &step)
+                } else if let Some(batch) = Batch::choose(planner.target, mlp, &step) {
+                    let norm = next_norm
+                        .and_then(|(gain, result)| Some((gain, planner.output(result, self.dtype, &y.shape).place?)));
+                    batch.plan(planner, mlp, &step, norm)
+                } else {
+                    grouped::plan(planner, mlp, &step)
+                }
+            }
         }
     }
 }

@@ -7,6 +7,7 @@ use nibble_graph::DataType;
 use nibble_graph::nodes::{Experts, ExpertsForm, Weighting};
 
 use super::{Rows, Step};
+use crate::norm::{Gain, row_threads};
 use crate::{Buffer, Call, Place, Planner, Tensor, c_type};
 
 /// The threads of `route.cu`, and the most pairs that one launch of it both chooses and sorts.
@@ -105,15 +106,69 @@ impl Router {
     }
 }
 
-/// A step's pairs of a token and an expert, sorted by expert (`kernels/experts/group.cuh`).
+/// A step's pairs of a token and an expert. Each has a row in both projections' outputs.
+pub(super) struct Pairs {
+    pub count: usize,
+    pub rows: Place,
+    pub shares: Place,
+}
+
+impl Pairs {
+    pub fn new(planner: &mut Planner<'_>, step: &Step) -> Result<Self> {
+        let count = step.tokens * step.router.slots();
+        let mut words = || planner.scratch(DataType::I32, &[count]).address();
+        Ok(Self { count, rows: words()?, shares: words()? })
+    }
+
+    /// Room for a row of `width` for each pair. Rows are padded to whole vectors.
+    pub fn scratch(&self, planner: &mut Planner<'_>, dtype: DataType, width: usize) -> Result<Rows> {
+        let stride = width.next_multiple_of(8);
+        Ok((planner.scratch(dtype, &[self.count, stride]).address()?, stride))
+    }
+
+    /// Adds each token's rows of `outputs` by their shares.
+    pub fn combine(&self, step: &Step, outputs: Rows) -> Call {
+        const THREADS: usize = 128;
+        let kernel = KernelSpec::new("experts/combine.cu", "experts_combine");
+        self.mix(kernel, step.hidden.div_ceil(8 * THREADS), THREADS, step, outputs).writes("y", step.y)
+    }
+
+    /// The same, and the RMS norm of the result. The type has 16 bits, and 8 divides the width.
+    pub fn combine_and_normalize(&self, step: &Step, outputs: Rows, gain: Gain, normalized: Place) -> Call {
+        let kernel = KernelSpec::new("experts/combine_norm.cu", "experts_combine_norm");
+        self.mix(kernel, 1, row_threads(step.hidden), step, outputs)
+            .writes_vectors("y", step.y)
+            .reads_vectors("gain", gain.place)
+            .writes_vectors("normalized", normalized)
+            .float("inverse_width", 1.0 / step.hidden as f32)
+            .float("epsilon", gain.epsilon)
+    }
+
+    /// What those two launches share. Each token gets this many blocks.
+    fn mix(&self, kernel: KernelSpec, blocks: usize, threads: usize, step: &Step, outputs: Rows) -> Call {
+        let kernel = kernel.with("ELEMENT", c_type(step.dtype)).with("SLOTS", step.router.slots());
+        let (residual, residual_stride) = step.residual.unzip();
+        let call = Call::new(kernel, [step.tokens, blocks, 1], threads)
+            .traffic(step.dtype.bytes((self.count + 2 * step.tokens) * step.hidden))
+            .reads_vectors("outputs", outputs.0)
+            .reads("rows", self.rows)
+            .reads("shares", self.shares)
+            .reads_vectors("residual", residual)
+            .long("stride", outputs.1)
+            .long("residual_stride", residual_stride.unwrap_or(0))
+            .int("width", step.hidden);
+        Call { early_reads: vec![self.rows.buffer, self.shares.buffer], ..call }
+    }
+}
+
+/// The pairs, sorted by expert (`kernels/experts/group.cuh`).
 pub(super) struct Sorted {
-    pub pairs: usize,
+    pub pairs: Pairs,
     /// No routing makes more.
     pub most_groups: usize,
+    group_rows: usize,
     pub groups: Place,
     pub sources: Place,
-    rows: Place,
-    shares: Place,
 }
 
 impl Sorted {
@@ -125,54 +180,37 @@ impl Sorted {
         let reached = (router.experts() + usize::from(router.has_shared())).min(pairs);
         let most_groups = reached + if tokens > group_rows { (pairs - reached) / group_rows } else { 0 };
         let mut words = |count: usize| planner.scratch(DataType::I32, &[count]).address();
-        let (groups, sources, rows, shares) = (words(4 * most_groups)?, words(pairs)?, words(pairs)?, words(pairs)?);
+        let (groups, sources) = (words(4 * most_groups)?, words(pairs)?);
+        let pairs = Pairs::new(planner, step)?;
 
-        let kernel = KernelSpec::new("experts/route.cu", "experts_route").with("ELEMENT", c_type(step.dtype));
-        let kernel = router.define(kernel).with("MOST_PAIRS", MOST_PAIRS);
-        let (warps, one_launch) = (ROUTE_THREADS / 32, pairs <= MOST_PAIRS && tokens <= 64);
-        let launches: &[_] = if one_launch { &[(true, true)] } else { &[(true, false), (false, true)] };
-        for &(chooses, sorts) in launches {
-            let call = Call::new(kernel.clone(), [if sorts { 1 } else { tokens.div_ceil(warps) }, 1, 1], ROUTE_THREADS);
-            planner.launch(
-                router
-                    .append(call)
-                    .writes("shares", shares)
-                    .writes("rows", rows)
-                    .writes("sources", sources)
-                    .writes_vectors("groups", groups)
-                    .int("tokens", tokens)
-                    .int("group_rows", group_rows)
-                    .int("most_groups", most_groups)
-                    .flag("chooses", chooses)
-                    .flag("sorts", sorts),
-            );
+        let sorted = Self { pairs, most_groups, group_rows, groups, sources };
+        let one_launch = sorted.pairs.count <= MOST_PAIRS && tokens <= 64;
+        if !one_launch {
+            planner.launch(route(step, sorted.pairs.rows, sorted.pairs.shares, true, None));
         }
-        Ok(Self { pairs, most_groups, groups, sources, rows, shares })
+        planner.launch(route(step, sorted.pairs.rows, sorted.pairs.shares, one_launch, Some(&sorted)));
+        Ok(sorted)
     }
+}
 
-    /// Room for a row of `width` for each pair. Rows are padded to whole vectors.
-    pub fn scratch(&self, planner: &mut Planner<'_>, dtype: DataType, width: usize) -> Result<Rows> {
-        let stride = width.next_multiple_of(8);
-        Ok((planner.scratch(dtype, &[self.pairs, stride]).address()?, stride))
-    }
-
-    /// Adds each token's rows of `outputs` by their shares.
-    pub fn combine(&self, step: &Step, outputs: Rows) -> Call {
-        const THREADS: usize = 128;
-        let kernel = KernelSpec::new("experts/combine.cu", "experts_combine")
-            .with("ELEMENT", c_type(step.dtype))
-            .with("SLOTS", step.router.slots());
-        let (residual, residual_stride) = step.residual.unzip();
-        let call = Call::new(kernel, [step.tokens, step.hidden.div_ceil(8 * THREADS), 1], THREADS)
-            .traffic(step.dtype.bytes((self.pairs + 2 * step.tokens) * step.hidden))
-            .reads_vectors("outputs", outputs.0)
-            .reads("rows", self.rows)
-            .reads("shares", self.shares)
-            .reads("residual", residual)
-            .writes("y", step.y)
-            .long("stride", outputs.1)
-            .long("residual_stride", residual_stride.unwrap_or(0))
-            .int("width", step.hidden);
-        Call { early_reads: vec![self.rows.buffer, self.shares.buffer], ..call }
-    }
+/// A launch of `route.cu`. One that only chooses leaves each pair's expert in `rows`.
+pub(super) fn route(step: &Step, rows: Place, shares: Place, chooses: bool, sorts: Option<&Sorted>) -> Call {
+    /// The warps that choose in a block that does nothing else. With more, they queue for its schedulers.
+    const CHOOSERS: usize = 4;
+    const MOST_BLOCKS: usize = 16;
+    let kernel = KernelSpec::new("experts/route.cu", "experts_route").with("ELEMENT", c_type(step.dtype));
+    let kernel = step.router.define(kernel).with("MOST_PAIRS", MOST_PAIRS);
+    let spread = step.tokens.div_ceil(CHOOSERS).min(MOST_BLOCKS).max(step.tokens.div_ceil(ROUTE_THREADS / 32));
+    let call = Call::new(kernel, [if sorts.is_some() { 1 } else { spread }, 1, 1], ROUTE_THREADS);
+    step.router
+        .append(call)
+        .writes("shares", shares)
+        .writes("rows", rows)
+        .writes("sources", sorts.map(|sorted| sorted.sources))
+        .writes_vectors("groups", sorts.map(|sorted| sorted.groups))
+        .int("tokens", step.tokens)
+        .int("group_rows", sorts.map_or(0, |sorted| sorted.group_rows))
+        .int("most_groups", sorts.map_or(0, |sorted| sorted.most_groups))
+        .flag("chooses", chooses)
+        .flag("sorts", sorts.is_some())
 }

@@ -16,7 +16,7 @@ mod tiles;
 use anyhow::{Context, Result, ensure};
 use nibble_device::KernelSpec;
 use nibble_graph::nodes::{LinearNode, Operator};
-use nibble_graph::{Activation, DataType, Graph, Linear, Norm, ValueId};
+use nibble_graph::{Activation, DataType, Graph, Linear, ValueId};
 
 use self::gemm::Gemm;
 use self::gemv::Gemv;
@@ -101,8 +101,7 @@ impl Op for LinearOp {
         let main = Matrix::load(store, graph, &self.node.linear, self.dtype)?;
         let side =
             self.node.linear.side.as_ref().map(|side| Matrix::load(store, graph, side, self.dtype)).transpose()?;
-        let mut load =
-            |Norm { gain, epsilon }| anyhow::Ok(Gain { place: store.plain(graph, gain)?.address()?, epsilon });
+        let mut load = |norm| Gain::load(store, graph, norm);
         let gain = self.node.linear.norm.map(&mut load).transpose()?;
         let next_gain = self.node.next_norm.map(|(norm, _)| load(norm)).transpose()?;
         let (sequence, position) = store.enlist(main.weights);

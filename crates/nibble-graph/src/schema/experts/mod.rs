@@ -87,6 +87,7 @@ impl Moe {
             form: ExpertsForm { count, winners, hidden, inner, weighting, activation },
             routed,
             shared: None,
+            next_norm: None,
         };
         Ok(Self { experts, prepacked: format.prepacked })
     }
