@@ -81,7 +81,7 @@ def test_routing(each_arch, tokens, routing):
     mixture().case(tokens, router_probs=scores).check(each_arch)
 
 
-@pytest.mark.parametrize(("hidden", "inner"), [(2880, 32), slow(32, 2880)])
+@pytest.mark.parametrize(("hidden", "inner"), [(1504, 32), slow(32, 1504)])
 @pytest.mark.parametrize("tokens", [8, 29, 32])
 def test_rows_that_do_not_fit_shared_memory_at_once(each_arch, hidden, inner, tokens):
     """Experts get all tokens, a half, a quarter and so on, so blocks need several passes, windows and every width."""
