@@ -1,5 +1,7 @@
 """The launch that adds a split product's slices, or mixes experts, also applies the next product's norm."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -77,12 +79,15 @@ def test_the_second_product_keeps_its_norm_in_other_steps(each_arch):
     assert_same_bits(before["Z"], each_arch.open(case.model(), fusion=0).run(few)["Z"])
 
 
-@pytest.mark.parametrize("tokens", [3, 20])
-def test_the_norm_may_be_an_output(each_arch, tokens):
+def test_the_norm_may_be_an_output(each_arch):
     """As a model's hidden states are. The second product writes it in a step of few tokens, and else the first."""
-    case = two_products(tokens, 248, FP16, extras=True)
+    case = two_products(20, 248, FP16, extras=True)
     case.expected["normalized"] = rms(case.expected["Y"], case.constants["gain"], EPSILON)
-    assert "rms_norm" not in case.check(each_arch).kernels()
+    session = each_arch.open(case.model())
+    for tokens in 3, 20, 3, 20:
+        feeds, expected = ({name: array[:tokens] for name, array in own.items()} for own in (case.feeds, case.expected))
+        replace(case, feeds=feeds, expected=expected).check_on(session)
+    assert session.kernels() & {"int4_sum_slices_norm", "rms_norm", "copy"} == {"int4_sum_slices_norm"}
 
 
 def test_rows_that_need_padding_take_a_norm_of_their_own(each_arch):

@@ -1,10 +1,11 @@
 //! A graph after loading: its operators are parsed, its weights are on the device, and it borrows nothing.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use nibble_device::Device;
+use nibble_graph::nodes::LinearNode;
 use nibble_graph::{DataType, Graph, Node, ValueId};
 use nibble_ops::{Buffer, Op, Planner, Target, Tensor, WeightStore};
 
@@ -65,8 +66,12 @@ impl Model {
 
         let mut nodes: Vec<ModelNode> = graph.nodes.iter().zip(ops).map(|(node, op)| own(&graph, node, op)).collect();
         let mut arguments: HashSet<ValueId> = graph.inputs.iter().copied().collect();
+        // In some steps a product's norm lies where the node before has handed it over.
+        let products = graph.nodes.iter().filter_map(Node::as_typed::<LinearNode>);
+        let handed_over: HashMap<_, _> = products.filter_map(|node| node.normalized.zip(node.handed_over)).collect();
         for value in graph.outputs.clone() {
-            nodes.push(Deliver::node(&mut graph, value, !arguments.insert(value)));
+            let own = arguments.insert(value).then(|| [value, *handed_over.get(&value).unwrap_or(&value)]);
+            nodes.push(Deliver::node(&mut graph, value, own));
         }
         let mut values: Vec<ModelValue> = graph.values.iter().map(|_| ModelValue::Unused).collect();
         graph.inputs.iter().enumerate().for_each(|(index, id)| values[id.0] = ModelValue::Input(index));
@@ -128,15 +133,15 @@ fn load_constant(graph: &Graph<'_>, id: ValueId, needed: bool, weights: &mut Wei
 /// Yields a graph output as a whole row-major buffer, which binding then puts in the caller's memory.
 struct Deliver {
     dtype: DataType,
-    /// The value's own buffer, unless that is an input or delivers another output.
-    own: Option<Buffer>,
+    /// The values whose buffers hold nothing but this one, unless it is an input or delivers another output.
+    own: Option<[ValueId; 2]>,
 }
 
 impl Deliver {
-    fn node(graph: &mut Graph<'_>, value: ValueId, shared: bool) -> ModelNode {
+    fn node(graph: &mut Graph<'_>, value: ValueId, own: Option<[ValueId; 2]>) -> ModelNode {
         let (name, dtype) = (graph[value].name.clone(), graph[value].dtype);
         ModelNode {
-            op: Box::new(Self { dtype, own: (!shared).then_some(Buffer::Value(value)) }),
+            op: Box::new(Self { dtype, own }),
             name: name.as_str().into(),
             label: format!("output '{name}'").into(),
             inputs: vec![Some(value)],
@@ -149,7 +154,9 @@ impl Op for Deliver {
     fn plan(&self, planner: &mut Planner<'_>) -> Result<()> {
         let tensor = planner.input(0)?;
         ensure!(tensor.dtype == self.dtype, "it is declared as {} but computed as {}", self.dtype, tensor.dtype);
-        if self.own.is_some_and(|own| tensor.place == Some(own.into())) && tensor.is_contiguous() {
+        if self.own.iter().flatten().any(|&own| tensor.place == Some(Buffer::Value(own).into()))
+            && tensor.is_contiguous()
+        {
             planner.set_output(0, tensor.clone());
             return Ok(());
         }
