@@ -47,7 +47,8 @@ struct Work {
 
   // Pieces that run together share a band of tokens and a range of rows, so both stay in L2.
   DEVICE Piece piece(int index) const {
-    const int full_band = u32(band_tokens) / (kTokens * kDown);
+    constexpr int kBandHalves = 2;  // of the width that the host has chosen
+    const int full_band = u32(band_tokens) * kBandHalves / (2 * kTokens * kDown);
     const int splits = kCombine == kLater ? this->splits : 1;
     const int rank = index % kCluster, split = index / kCluster % splits, tile = index / kCluster / splits;
     const int band = tile / (full_band * row_blocks()), within = tile % (full_band * row_blocks());
