@@ -34,15 +34,17 @@ pub(crate) struct Forecast {
     cancelled: Arc<AtomicBool>,
     stand_in_target: Option<Target>,
     thread: Option<JoinHandle<()>>,
+    /// `None` if the model is no decoder.
+    head_size: Option<usize>,
 }
 
 impl Forecast {
     /// Returns once the kernels that a load waits for are there.
     pub fn start(compiler: &Arc<Compiler>, model: &Arc<Model>, target: &Target, stand_ins: bool) -> Result<Self> {
         let stand_in_target = stand_ins.then(|| Target { stand_ins, ..target.clone() });
-        let mut forecast =
-            Self { compiler: compiler.clone(), cancelled: Arc::default(), stand_in_target, thread: None };
-        let Some(head_size) = head_size(model, target) else { return Ok(forecast) };
+        let (cancelled, head_size) = (Arc::default(), head_size(model, target));
+        let mut forecast = Self { compiler: compiler.clone(), cancelled, stand_in_target, thread: None, head_size };
+        let Some(head_size) = head_size else { return Ok(forecast) };
         let (compiled_before, _) = compilations();
         // Without the thread, steps compile what they need.
         forecast.thread = background::spawn("nibble-forecast", forecast.job(model, target, head_size)).ok();
@@ -72,6 +74,12 @@ impl Forecast {
         while !is_over() && compilations().0 == compiled_before && Instant::now() < deadline {
             thread::sleep(Duration::from_millis(1));
         }
+    }
+
+    /// The shapes of a decode step and of a prompt. A plan is made faster from an earlier one than from nothing.
+    pub fn first_keys(&self, model: &Model) -> Vec<PlanKey> {
+        let steps = [Step { batch: 1, tokens: 1, capacity: 256 }, Step::prefill(1, 32)];
+        steps.into_iter().filter_map(|step| key(model, step, self.head_size?)).collect()
     }
 
     /// Has these calls' kernels compiled too, if they were not foreseen.
@@ -161,12 +169,6 @@ fn ladder() -> Vec<Step> {
     let mut distinct = Vec::new();
     steps.into_iter().for_each(|step| distinct.extend((!distinct.contains(&step)).then_some(step)));
     distinct
-}
-
-/// The shapes of a decode step and of a prompt. A plan is made several times as fast from an earlier one as from nothing.
-pub(crate) fn first_keys(model: &Model, target: &Target) -> Vec<PlanKey> {
-    let steps = [Step { batch: 1, tokens: 1, capacity: 256 }, Step::prefill(1, 32)];
-    head_size(model, target).into_iter().flat_map(|size| steps.map(|step| key(model, step, size))).flatten().collect()
 }
 
 /// Whether the step is a prompt of more than [`SHORT_STEP`] tokens in all.

@@ -234,28 +234,25 @@ impl Program {
 
     /// Uses the time in which the device runs a prompt, so that the first decode step finds most of its plan made.
     fn plan_ahead(&mut self, shared: &mut Shared) {
-        self.plan_foreseen(shared, |program, _| forecast::after_prompt(&program.model, &program.key));
+        if let Some(next) = self.forecast.as_ref().and_then(|_| forecast::after_prompt(&self.model, &self.key)) {
+            self.plan_foreseen(shared, &next);
+        }
         self.plans.trim();
     }
 
     /// Gives the first steps plans to start from.
     pub fn plan_first(&mut self, shared: &mut Shared) {
-        self.plan_foreseen(shared, |program, target| forecast::first_keys(&program.model, target));
+        for key in self.forecast.as_ref().map(|forecast| forecast.first_keys(&self.model)).unwrap_or_default() {
+            self.plan_foreseen(shared, &key);
+        }
     }
 
-    fn plan_foreseen<Keys: IntoIterator<Item = PlanKey>>(
-        &mut self,
-        shared: &mut Shared,
-        keys: fn(&Self, &Target) -> Keys,
-    ) {
+    fn plan_foreseen(&mut self, shared: &mut Shared, key: &PlanKey) {
         let Shared { target, kernels, faults, .. } = shared;
         // Choosing a library's algorithm would take the device.
-        if self.forecast.is_none() || target.gemm == GemmMode::Tuned {
-            return;
-        }
-        for key in keys(self, target) {
+        if target.gemm != GemmMode::Tuned {
             // If the step comes, it meets any failure again.
-            _ = self.plans.get(&self.model, &key, Resources { target, kernels, faults, in_capture: false });
+            _ = self.plans.get(&self.model, key, Resources { target, kernels, faults, in_capture: false });
         }
     }
 
