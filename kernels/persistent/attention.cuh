@@ -3,7 +3,7 @@
 #pragma once
 
 #include "attention/decode.cuh"
-#include "persistent/exchange.cuh"
+#include "persistent/first_chunk.cuh"
 #include "persistent/ring.cuh"
 
 namespace attention {
@@ -75,16 +75,7 @@ class AttentionPhase {
   DEVICE static void work(const Record& record, Start& start, Worker<R>& worker, Shared& shared, Exchange& exchange,
                           bool faulted) {
     const DecodeParams<V>& p = record.decode;
-    const auto zero = [](Vector* at) { Exchange::send(at, Vector{}); };
-    // After a fault the cache stays as it is, but the next phase still waits for every row.
-    if (faulted) return Padding<V>::everything().clear(p.problem, p.y, zero);
-    Padding<V>(p.problem).clear(p.problem, p.y, zero);
-    if (!record.as_before) {
-      const Start found(p.problem, p.schedule);
-      sync_warp();
-      if (worker.lane == 0) start = found;
-      sync_warp();
-    }
+    if (!find_first_chunk(record, start, faulted, worker.lane)) return;
     Cursor<V> at = start;
     if (at.done()) return;
     sync_block();

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "packed/decode.cuh"
-#include "persistent/exchange.cuh"
+#include "persistent/first_chunk.cuh"
 #include "persistent/ring.cuh"
 
 namespace packed {
@@ -41,16 +41,7 @@ class PackedPhase {
   DEVICE static void work(const Record& record, Start& start, Worker<R>& worker, Shared&, Exchange& exchange,
                           bool faulted) {
     const Params& p = record.decode;
-    const auto zero = [](Vector* at) { Exchange::send(at, Vector{}); };
-    // After a fault the cache stays as it is, but the next phase still waits for every row.
-    if (faulted) return Padding<Variant>::everything().clear(p.problem, p.y, zero);
-    Padding<Variant>(p.problem).clear(p.problem, p.y, zero);
-    if (!record.as_before) {
-      const Start found(p.problem, p.schedule);
-      sync_warp();
-      if (worker.lane == 0) start = found;
-      sync_warp();
-    }
+    if (!find_first_chunk(record, start, faulted, worker.lane)) return;
     Cursor<Variant> at = start;
     if (at.done()) return;
     worker.template borrow<packed::Shared>(
