@@ -175,13 +175,12 @@ impl Sorted {
     /// Plans the routing, into groups of at most `group_rows`.
     pub fn plan(planner: &mut Planner<'_>, step: &Step, group_rows: usize) -> Result<Self> {
         let (router, tokens) = (&step.router, step.tokens);
-        let pairs = tokens * router.slots();
-        // Each expert that is reached has one group, and another for each further `group_rows`.
-        let reached = (router.experts() + usize::from(router.has_shared())).min(pairs);
-        let most_groups = reached + if tokens > group_rows { (pairs - reached) / group_rows } else { 0 };
-        let mut words = |count: usize| planner.scratch(DataType::I32, &[count]).address();
-        let (groups, sources) = (words(4 * most_groups)?, words(pairs)?);
         let pairs = Pairs::new(planner, step)?;
+        // Each expert that is reached has one group, and another for each further `group_rows`.
+        let reached = (router.experts() + usize::from(router.has_shared())).min(pairs.count);
+        let most_groups = reached + if tokens > group_rows { (pairs.count - reached) / group_rows } else { 0 };
+        let mut words = |count: usize| planner.scratch(DataType::I32, &[count]).address();
+        let (groups, sources) = (words(4 * most_groups)?, words(pairs.count)?);
 
         let sorted = Self { pairs, most_groups, group_rows, groups, sources };
         let one_launch = sorted.pairs.count <= MOST_PAIRS && tokens <= 64;
