@@ -95,21 +95,25 @@ class AttentionPhase {
     static_assert(kAtOnce * kTilePieces <= kWorkerWarps);
 
     Worker<R>& worker;
-    // Each of the first warps waits for one piece, and releases it.
-    typename R::Position own;
-    bool has_piece;
+    // Of each tile that was taken last: its first piece, and how many it has.
+    typename R::Position held[kAtOnce];
+    int pieces[kAtOnce];
 
+    // Each of the first warps waits for one piece.
     template <int kCount>
     DEVICE void take(const Vector* (&first)[kCount], const Cursor<V>& at, int tile, bool values, int run) {
-      typename R::Position next = worker.next;
-      has_piece = false;
+      typename R::Position next = worker.next, own;
+      bool has_piece = false;
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        const int pieces = pieces_of(at, tile + i), begin = values ? pieces : 0, index = worker.warp - i * kTilePieces;
-        if (u32(index) < u32(pieces)) own = next.after(begin + index), has_piece = true;
-        const u8* slot = worker.ring.slots[next.after(begin + run / kPieceRuns).index];
+      for (int i = 0; i < kAtOnce; ++i) {
+        pieces[i] = i < kCount ? pieces_of(at, tile + i) : 0;
+        if (i >= kCount) continue;
+        held[i] = next.after(values ? pieces[i] : 0);
+        const int index = worker.warp - i * kTilePieces;
+        if (u32(index) < u32(pieces[i])) own = held[i].after(index), has_piece = true;
+        const u8* slot = worker.ring.slots[held[i].after(run / kPieceRuns).index];
         first[i] = reinterpret_cast<const Vector*>(slot + run_offset(run));
-        next = next.after(2 * pieces);
+        next = next.after(2 * pieces[i]);
       }
       if (values) worker.next = next;
       if (has_piece) worker.ring.await(own);
@@ -117,7 +121,11 @@ class AttentionPhase {
     }
 
     DEVICE void release() {
-      if (has_piece) worker.ring.release(own, kWorkerWarps);
+#pragma unroll
+      for (int i = 0; i < kAtOnce * kTilePieces; ++i) {
+        const int tile = i / kTilePieces, piece = i % kTilePieces;
+        if (piece < pieces[tile]) worker.ring.release(held[tile].after(piece), 1);
+      }
     }
   };
 };
