@@ -9,6 +9,7 @@ mod experts;
 mod general;
 mod hybrid;
 mod linear;
+mod links;
 mod passes;
 mod site;
 #[cfg(test)]

@@ -7,100 +7,31 @@
 use nibble_graph::nodes::Case;
 use nibble_graph::{Attributes, Constant, Graph, Node, ValueId};
 
+use crate::links::Nodes;
+pub(crate) use crate::links::Position;
+
 /// `None` leaves the node alone. The new nodes may read only what is computed before the site.
 pub(crate) type Replacement<'a> = Option<Vec<Node<'a>>>;
-
-/// Names a node during one sweep. Nodes that run earlier compare as less.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Position {
-    /// The index that the node, or the one that it replaced, had when the sweep began.
-    origin: usize,
-    /// Into [`Site::nodes`].
-    index: usize,
-}
 
 /// One node of a graph, with the links between all nodes.
 pub(crate) struct Site<'g, 'a> {
     /// For its values. Its nodes are in here until the sweep ends.
     pub graph: &'g mut Graph<'a>,
     pub at: Position,
-    /// The original nodes, then the new ones. A dropped one is `None`.
-    nodes: Vec<Option<Node<'a>>>,
-    /// By value.
-    links: Vec<Links>,
-}
-
-#[derive(Clone, Default)]
-struct Links {
-    producer: Option<Position>,
-    /// Dropped nodes stay listed, since taking one out would mean a search.
-    readers: Vec<Position>,
-    /// How many input slots and graph outputs name the value.
-    uses: usize,
-    is_output: bool,
+    nodes: Nodes<'a>,
 }
 
 /// Tries the rule on each node in turn, but not on the nodes that it makes.
 pub(crate) fn rewrite<'a>(graph: &mut Graph<'a>, mut rule: impl FnMut(&mut Site<'_, 'a>) -> Replacement<'a>) {
-    let (nodes, links) = (std::mem::take(&mut graph.nodes), vec![Links::default(); graph.values.len()]);
-    let count = nodes.len();
-    let mut site = Site { graph, at: Position { origin: 0, index: 0 }, nodes: Vec::with_capacity(count), links };
-    for id in &site.graph.outputs {
-        site.links[id.0].uses += 1;
-        site.links[id.0].is_output = true;
-    }
-    let originals: Vec<_> = nodes.into_iter().enumerate().map(|(origin, node)| site.add(origin, node)).collect();
-    let mut order = Vec::with_capacity(count);
-    for at in originals {
+    let count = graph.nodes.len();
+    let mut site = Site { nodes: Nodes::take(graph), graph, at: Position::original(0) };
+    for at in (0..count).map(Position::original) {
         site.at = at;
-        match site.nodes[at.index].is_some().then(|| rule(&mut site)).flatten() {
-            Some(replacement) => order.extend(site.replace(replacement)),
-            None => order.push(at),
+        if let Some(replacement) = site.nodes.get(at).is_some().then(|| rule(&mut site)).flatten() {
+            site.nodes.replace(at, replacement);
         }
     }
-    site.graph.nodes = order.into_iter().filter_map(|at| site.nodes[at.index].take()).collect();
-}
-
-impl<'a> Site<'_, 'a> {
-    fn add(&mut self, origin: usize, node: Node<'a>) -> Position {
-        let at = Position { origin, index: self.nodes.len() };
-        node.outputs.iter().flatten().for_each(|id| self.links[id.0].producer = Some(at));
-        for id in node.inputs.iter().flatten() {
-            self.links[id.0].readers.push(at);
-            self.links[id.0].uses += 1;
-        }
-        self.nodes.push(Some(node));
-        at
-    }
-
-    fn replace(&mut self, replacement: Vec<Node<'a>>) -> Vec<Position> {
-        self.links.resize(self.graph.values.len(), Links::default());
-        let outputs = replacement.iter().flat_map(|node| node.outputs.iter().flatten());
-        let mut maybe_dead: Vec<_> = outputs.filter_map(|&id| self.position(id)).collect();
-        let added: Vec<_> = replacement.into_iter().map(|node| self.add(self.at.origin, node)).collect();
-        maybe_dead.extend(&added);
-        self.remove(self.at, &mut maybe_dead);
-        while let Some(at) = maybe_dead.pop() {
-            let is_read = |id: &ValueId| self.position(*id) == Some(at) && self.links[id.0].uses > 0;
-            if self.nodes[at.index].as_ref().is_some_and(|node| !node.outputs.iter().flatten().any(is_read)) {
-                self.remove(at, &mut maybe_dead);
-            }
-        }
-        added
-    }
-
-    /// Also notes the producers of the values that have lost their last reader.
-    fn remove(&mut self, at: Position, maybe_dead: &mut Vec<Position>) {
-        let Some(node) = self.nodes[at.index].take() else { return };
-        for id in node.outputs.iter().flatten() {
-            self.links[id.0].producer.take_if(|producer| *producer == at);
-        }
-        for id in node.inputs.iter().flatten() {
-            let links = &mut self.links[id.0];
-            links.uses -= 1;
-            maybe_dead.extend(links.producer.filter(|_| links.uses == 0));
-        }
-    }
+    site.graph.nodes = site.nodes.in_order();
 }
 
 /// Walking the graph.
@@ -125,12 +56,12 @@ impl<'a> Site<'_, 'a> {
     }
 
     pub fn node_at(&self, at: Position) -> &Node<'a> {
-        self.nodes[at.index].as_ref().expect("a rule is given the positions of live nodes only")
+        self.nodes.get(at).expect("a rule is given the positions of live nodes only")
     }
 
     /// Where the node that computes a value is.
     pub fn position(&self, id: ValueId) -> Option<Position> {
-        self.links.get(id.0)?.producer
+        self.nodes.links(id).producer
     }
 
     pub fn producer(&self, id: ValueId) -> Option<&Node<'a>> {
@@ -144,13 +75,12 @@ impl<'a> Site<'_, 'a> {
 
     /// The producer of a value that is named exactly `uses` times, so that a pattern with as many readers owns it.
     pub fn private_producer(&self, id: ValueId, uses: usize) -> Option<&Node<'a>> {
-        self.producer(id).filter(|_| self.links[id.0].uses == uses)
+        self.producer(id).filter(|_| self.nodes.links(id).uses as usize == uses)
     }
 
     /// The nodes that read a value, each once and in order. Not for every layer to ask of a value that all layers read.
     pub fn readers(&self, id: ValueId) -> Vec<(Position, &Node<'a>)> {
-        let live = |&at: &Position| Some((at, self.nodes[at.index].as_ref()?));
-        let mut readers: Vec<_> = self.links[id.0].readers.iter().filter_map(live).collect();
+        let mut readers: Vec<_> = self.nodes.readers(id).collect();
         readers.sort_by_key(|reader| reader.0);
         readers.dedup_by_key(|reader| reader.0);
         readers
@@ -158,11 +88,11 @@ impl<'a> Site<'_, 'a> {
 
     /// The one reader of a value that is named once and is no output of the graph.
     pub fn only_reader(&self, id: ValueId) -> Option<&Node<'a>> {
-        (self.links[id.0].uses == 1).then(|| Some(self.readers(id).first()?.1))?
+        (self.nodes.links(id).uses == 1).then(|| Some(self.readers(id).first()?.1))?
     }
 
     pub fn is_output(&self, id: ValueId) -> bool {
-        self.links[id.0].is_output
+        self.nodes.links(id).is_output
     }
 }
 
