@@ -69,6 +69,9 @@ impl Sources {
 
     /// The files that are changed, new or missing, beside the embedded ones.
     pub fn edited(&self) -> BTreeSet<&str> {
+        if self.digest.is_none() {
+            return BTreeSet::new();
+        }
         let paths = self.texts.keys().chain(EMBEDDED.keys());
         paths.filter(|&path| self.texts.get(path) != EMBEDDED.get(path)).map(|path| &**path).collect()
     }

@@ -118,7 +118,7 @@ impl Binding {
         }
         overlap::check(step, &mut self.by_address)?;
         // A run's phases have no order that could make an overlap harmless.
-        let (id, merged) = (step.plan.id, step.plan.merged.as_ref().map(|merged| Step { plan: &merged.plan, ..step }));
+        let (id, merged) = (step.plan.id, step.plan.merged.as_ref().map(|plan| Step { plan, ..step }));
         let merged = merged.map_err(Arc::clone).and_then(|merged| {
             overlap::check(merged, &mut self.by_address).map(|()| merged).map_err(|_| "two tensors share memory".into())
         });
@@ -154,7 +154,7 @@ impl Binding {
             for template in planned.templates.iter().filter(|template| step.addresses.needs(template, step.plan)) {
                 let index = self.origins.len();
                 self.origins.push(Origin {
-                    node: template.moved_from.unwrap_or(node),
+                    node,
                     name: template.name,
                     traffic: template.traffic,
                     phases: template.phases.clone(),
@@ -336,7 +336,6 @@ mod tests {
                 unless_same: None,
                 name: NameId(0),
                 traffic: 0,
-                moved_from: None,
                 phases: None,
             };
             in_flight.admit(index == 0, &template, base)

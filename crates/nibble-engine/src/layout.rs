@@ -34,8 +34,6 @@ pub(crate) struct Layout {
 #[derive(Clone, Copy)]
 pub(crate) struct Use {
     pub node: usize,
-    /// That of its template.
-    pub moved_from: Option<usize>,
     /// Its place among all of the plan's templates.
     pub launch: usize,
     pub written: bool,
@@ -71,8 +69,7 @@ impl Layout {
         for (time, (node, template)) in launches.enumerate() {
             for buffer in template.buffers() {
                 if let Home::Caller(index) = layout.home(buffer) {
-                    let (moved_from, written) = (template.moved_from, template.written.contains(&buffer));
-                    layout.uses[index].push(Use { node, moved_from, launch: time, written });
+                    layout.uses[index].push(Use { node, launch: time, written: template.written.contains(&buffer) });
                 }
                 let lifetime = &mut lifetimes[layout.slot(buffer)];
                 (lifetime.first, lifetime.last) = (lifetime.first.min(time), time);

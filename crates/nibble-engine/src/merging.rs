@@ -88,9 +88,9 @@ pub(crate) fn find<L: Footprint>(
         let length = run.phases().len();
         next = members[length - 1] + 1;
         if length >= LEAST_PHASES {
-            let scratch = Buffer::Scratch { node: start, index: nodes[start].0.buffers.len() };
-            let merged = run.merge(target, scratch, |buffer| outlives(buffer, next - 1));
-            found.push(Found { nodes: start..=next - 1, merged });
+            let last = next - 1;
+            let merged = run.merge(target, scratch_of(last, nodes[last].0), |buffer| outlives(buffer, last));
+            found.push(Found { nodes: start..=last, merged });
         } else if let Some((node, reason)) = end.filter(|_| length > obstacle.0) {
             obstacle = (length, node, reason);
         }
@@ -107,28 +107,36 @@ pub(crate) fn calls(model: &Model, target: &Target, drafts: Vec<Draft>) -> Vec<C
     runs.into_iter().flat_map(|run| run.merged.calls).chain(drafts.into_iter().flat_map(|draft| draft.calls)).collect()
 }
 
-/// Gives a run's first node all of its launches, and the others none. `resolve` makes a call's template.
+/// Takes from a run's nodes the launches that their phases stand for, and gives the last node those of the run. A node
+/// without a phase stays as it is. `resolve` makes a call's template.
 pub(crate) fn apply(
     nodes: &mut [Arc<PlannedNode>],
     Found { nodes: range, merged }: Found,
     mut resolve: impl FnMut(Call, usize) -> Result<Template>,
 ) -> Result<()> {
-    let start = *range.start();
-    let mut first = PlannedNode { buffers: nodes[start].buffers.clone(), ..PlannedNode::default() };
-    first.buffers.push((Buffer::Scratch { node: start, index: first.buffers.len() }, merged.scratch_bytes));
-    let mut phases = Vec::new();
+    let (last, mut phases, mut in_place) = (*range.end(), Vec::new(), Vec::new());
     for index in range {
         let node = &*nodes[index];
+        if node.phase.is_none() {
+            continue;
+        }
         let (kept, replaced) = node.templates.split_at(kept(node, &node.templates).len());
-        first.templates.extend(kept.iter().map(|template| Template { moved_from: Some(index), ..template.clone() }));
-        first.in_place.extend(&node.in_place);
         phases.extend(replaced.last().map(|main| PhaseOrigin { node: index, name: main.name, traffic: main.traffic }));
-        nodes[index] = Arc::new(PlannedNode { buffers: node.buffers.clone(), ..PlannedNode::default() });
+        in_place.extend(&node.in_place);
+        let (buffers, templates, in_place) = (node.buffers.clone(), kept.to_vec(), node.in_place.clone());
+        nodes[index] = Arc::new(PlannedNode { buffers, templates, in_place, ..PlannedNode::default() });
     }
+    let node = Arc::get_mut(&mut nodes[last]).expect("a run ends with a phase, whose node is new");
+    node.buffers.push((scratch_of(last, node), merged.scratch_bytes));
+    node.in_place = in_place;
     let [clear, step] = merged.calls;
     let traffic = phases.iter().map(|phase| phase.traffic).sum();
-    first.templates.push(resolve(clear, start)?);
-    first.templates.push(Template { phases: Some(phases.into()), traffic, ..resolve(step, start)? });
-    nodes[start] = Arc::new(first);
+    node.templates.push(resolve(clear, last)?);
+    node.templates.push(Template { phases: Some(phases.into()), traffic, ..resolve(step, last)? });
     Ok(())
+}
+
+/// The scratch of a run that ends with this node.
+fn scratch_of(index: usize, node: &PlannedNode) -> Buffer {
+    Buffer::Scratch { node: index, index: node.buffers.len() }
 }

@@ -46,8 +46,7 @@ fn check_pair(step: Step<'_>, first: usize, output: usize) -> Result<()> {
         (layout.home(past.buffer), layout.home(present.buffer)) == (Home::Caller(first), Home::Caller(output))
             && addresses.at(past, layout) == addresses.at(present, layout)
     });
-    // The one-kernel step's node also holds launches of other nodes.
-    if in_place && (last_read.node, last_read.moved_from) == (write.node, write.moved_from) {
+    if in_place && last_read.node == write.node {
         return Ok(());
     }
     let (writer, reader) = (&model.nodes[write.node].label, &model.nodes[last_read.node].label);

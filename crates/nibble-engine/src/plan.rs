@@ -1,6 +1,5 @@
 //! What a model does for given input shapes. A new plan shares with an earlier one every node that is unaffected.
 
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -58,16 +57,11 @@ pub(crate) struct Plan {
     pub layout: Arc<Layout>,
     /// For each output its bytes, its rank and its shape. Every step reads them, so they lie together.
     outputs: Vec<usize>,
-    /// The same step with the one-kernel step in it, or why there is none.
-    pub merged: Result<Box<MergedPlan>, Arc<str>>,
+    pub merged: Merging,
 }
 
-/// Of its plan, only the nodes and the layout count.
-pub(crate) struct MergedPlan {
-    pub plan: Plan,
-    /// The nodes of each run.
-    runs: Vec<RangeInclusive<usize>>,
-}
+/// The same step with the one-kernel step in it, or why there is none. Of that plan only the nodes and the layout count.
+type Merging = Result<Box<Plan>, Arc<str>>;
 
 /// What planning needs from the session.
 pub(crate) struct Resources<'a> {
@@ -131,23 +125,24 @@ impl Plan {
         Ok(plan)
     }
 
-    /// What [`Plan::merge`] would give, if `base` differs only in nodes that cannot change its runs.
-    fn merged_as_in(&self, base: &Plan) -> Option<Result<Box<MergedPlan>, Arc<str>>> {
-        let runs = base.merged.as_ref().map_or(&[][..], |merged| &merged.runs);
+    /// What [`Plan::merge`] would give, if `base` differs only in nodes that cannot change its runs: those without a
+    /// phase, whose launches name and write the same buffers. A growing mask changes no others.
+    fn merged_as_in(&self, base: &Plan) -> Option<Merging> {
         let changed = || (0..self.nodes.len()).filter(|&index| !Arc::ptr_eq(&self.nodes[index], &base.nodes[index]));
         let matters = |index: usize| {
-            [self, base].iter().any(|plan| plan.nodes[index].phase.is_some())
-                || runs.iter().any(|run| run.contains(&index))
+            let (new, old) = (&self.nodes[index], &base.nodes[index]);
+            let mut launches = new.templates.iter().zip(&old.templates);
+            new.phase.is_some() || old.phase.is_some() || launches.any(|(new, old)| new.written != old.written)
         };
         (Arc::ptr_eq(&self.layout, &base.layout) && !changed().any(matters)).then(|| {
             let merged = base.merged.as_ref().map_err(Arc::clone)?;
-            let mut nodes = merged.plan.nodes.clone();
+            let mut nodes = merged.nodes.clone();
             changed().for_each(|index| nodes[index] = self.nodes[index].clone());
-            Ok(self.with_runs(nodes, merged.plan.layout.clone(), runs.to_vec()))
+            Ok(self.with_runs(nodes, merged.layout.clone()))
         })
     }
 
-    fn merge(&self, model: &Model, resources: Resources<'_>) -> Result<Result<Box<MergedPlan>, Arc<str>>> {
+    fn merge(&self, model: &Model, resources: Resources<'_>) -> Result<Merging> {
         let Resources { target, kernels, faults, in_capture } = resources;
         let launches: Vec<_> = self.nodes.iter().map(|node| (&**node, &*node.templates)).collect();
         let found = match merging::find(model, target, &launches) {
@@ -155,7 +150,7 @@ impl Plan {
             Err(reason) => return Ok(Err(reason)),
         };
         require(kernels, found.iter().flat_map(|run| &run.merged.calls), in_capture)?;
-        let (mut nodes, runs) = (self.nodes.clone(), found.iter().map(|run| run.nodes.clone()).collect());
+        let mut nodes = self.nodes.clone();
         for run in found {
             merging::apply(&mut nodes, run, |call, node| {
                 let kernel = kernels.get(&call).expect("it has been required");
@@ -163,22 +158,17 @@ impl Plan {
             })?;
         }
         let layout = lay_out(model, &self.inputs, &nodes)?;
-        Ok(Ok(self.with_runs(nodes, layout, runs)))
+        Ok(Ok(self.with_runs(nodes, layout)))
     }
 
-    fn with_runs(
-        &self,
-        nodes: Vec<Arc<PlannedNode>>,
-        layout: Arc<Layout>,
-        runs: Vec<RangeInclusive<usize>>,
-    ) -> Box<MergedPlan> {
+    fn with_runs(&self, nodes: Vec<Arc<PlannedNode>>, layout: Arc<Layout>) -> Box<Plan> {
         let (key, inputs, outputs, merged) = (PlanKey::default(), Vec::new(), Vec::new(), Err(Arc::default()));
-        Box::new(MergedPlan { plan: Self { id: self.id, key, inputs, nodes, layout, outputs, merged }, runs })
+        Box::new(Self { id: self.id, key, inputs, nodes, layout, outputs, merged })
     }
 
     /// What a step needs, whichever way it is bound.
     pub fn arena_bytes(&self) -> usize {
-        self.layout.arena_bytes.max(self.merged.as_ref().map_or(0, |merged| merged.plan.layout.arena_bytes))
+        self.layout.arena_bytes.max(self.merged.as_ref().map_or(0, |merged| merged.layout.arena_bytes))
     }
 
     /// The shape and the bytes of each output.

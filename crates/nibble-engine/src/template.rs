@@ -24,8 +24,6 @@ pub(crate) struct Template {
     pub unless_same: Option<(Place, Place)>,
     pub name: NameId,
     pub traffic: usize,
-    /// Its own node, if it has moved ahead of the one-kernel step into another's launches.
-    pub moved_from: Option<usize>,
     /// Of the one-kernel step.
     pub phases: Option<Arc<[PhaseOrigin]>>,
 }
@@ -118,7 +116,6 @@ impl Template {
             unless_same: unless_same.map(|(a, b)| (locate(a), locate(b))),
             name,
             traffic,
-            moved_from: None,
             phases: None,
         })
     }
