@@ -39,7 +39,7 @@ pub struct Variant {
 
 impl Variant {
     pub fn new(spec: &KernelSpec, arch: u32) -> Self {
-        let defines = spec.defines.iter().map(|(key, value)| (key.to_string(), value.clone())).collect();
+        let defines = spec.defines.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect();
         Self { source: spec.source.into(), name: spec.name.clone(), arch, defines, arguments: spec.arguments.clone() }
     }
 

@@ -1,5 +1,9 @@
 //! Kernels and launches as plain data.
 
+use std::fmt::Display;
+
+use compact_str::{CompactString, ToCompactString};
+
 /// An address in device memory.
 pub type Address = u64;
 
@@ -12,8 +16,8 @@ pub struct KernelSpec {
     pub source: &'static str,
     /// The entry point's name, as statistics and profiles show it. Several variants may share one.
     pub name: String,
-    /// Compile-time parameters, passed as macros.
-    pub defines: Vec<(&'static str, String)>,
+    /// Compile-time parameters, passed as macros. A plan makes thousands, so short values take no allocation.
+    pub defines: Vec<(&'static str, CompactString)>,
     /// Assertions about `Params`, in the macros of `kernels/common/arguments.cuh`; or empty, for none.
     pub arguments: String,
 }
@@ -23,8 +27,9 @@ impl KernelSpec {
         Self { source, name: name.into(), defines: Vec::with_capacity(16), arguments: String::new() }
     }
 
-    pub fn with(mut self, parameter: &'static str, value: impl ToString) -> Self {
-        self.defines.push((parameter, value.to_string()));
+    #[inline]
+    pub fn with(mut self, parameter: &'static str, value: impl Display) -> Self {
+        self.defines.push((parameter, value.to_compact_string()));
         self
     }
 }

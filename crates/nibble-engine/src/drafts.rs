@@ -35,7 +35,7 @@ pub(crate) struct PlannedNode {
     pub buffers: Vec<(Buffer, usize)>,
     pub templates: Vec<Template>,
     pub in_place: Vec<(Place, Place)>,
-    pub phase: Option<Phase>,
+    pub phase: Option<Box<Phase>>,
 }
 
 /// A node whose `calls` have yet to become its templates.
@@ -45,7 +45,7 @@ pub(crate) struct Draft {
 }
 
 /// A draft, and the inputs for which it holds.
-pub(crate) struct Guess {
+struct Guess {
     inputs: Vec<Option<Tensor>>,
     draft: Draft,
 }
@@ -79,10 +79,10 @@ impl<'a> Drafter<'a> {
         Ok(drafter)
     }
 
-    /// Guesses for the nodes that are left, in their order, if that pays. `refine` may work on each, on its thread.
-    pub fn guess(&self, refine: impl Fn(usize, &mut Draft) -> Result<()> + Sync) -> Vec<Option<Guess>> {
+    /// Guesses for the nodes that are left, in their order, if that pays. `refine` works on each, on its thread.
+    fn guess(&self, refine: impl Fn(usize, &mut Draft) -> Result<()> + Sync) -> Vec<Option<Guess>> {
         let left = self.drafts.len()..self.model.first_delivery();
-        let threads = (left.len() / WORTH_A_THREAD).min(MOST_THREADS).min(cores());
+        let threads = (left.len() / WORTH_A_THREAD).min(std::env::var("ZT").map_or(MOST_THREADS,|t|t.parse().unwrap())).min(cores());
         // The very first nodes work on the mask and the lengths, and say little about the layers.
         let layers = &self.drafts[self.drafts.len() / 2..];
         let most_are_stale = 4 * layers.iter().flatten().count() > 3 * layers.len();
@@ -109,10 +109,13 @@ impl<'a> Drafter<'a> {
         std::mem::take(&mut *lock(&guesses))
     }
 
-    /// Plans the nodes that are left.
-    pub fn finish(mut self, guesses: Vec<Option<Guess>>) -> Result<Vec<Option<Draft>>> {
-        let mut guesses = guesses.into_iter();
-        (self.drafts.len()..self.model.nodes.len()).try_for_each(|_| self.advance(guesses.next().flatten()))?;
+    /// Plans the nodes that are left. `refine` works on each as soon as it is there, while its calls are in the cache.
+    pub fn finish(mut self, refine: impl Fn(usize, &mut Draft) -> Result<()> + Sync) -> Result<Vec<Option<Draft>>> {
+        let mut guesses = self.guess(&refine).into_iter();
+        for index in self.drafts.len()..self.model.nodes.len() {
+            self.advance(guesses.next().flatten())?;
+            self.drafts[index].as_mut().map(|draft| refine(index, draft)).transpose()?;
+        }
         Ok(self.drafts)
     }
 

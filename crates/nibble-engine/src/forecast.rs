@@ -24,6 +24,8 @@ const TOKEN_INPUTS: [&str; 2] = ["input_ids", "inputs_embeds"];
 const MOST_TOKENS: usize = 16384;
 /// Up to this many tokens, a step has few kernels to choose from, and is over sooner than the host could make a plan.
 const SHORT_STEP: usize = 64;
+/// Up to this many, it may be the one-kernel step, whose plan takes longest.
+const SMALL_STEP: usize = 8;
 /// Of a paged cache, as onnxruntime-genai's builder sets it by default.
 const BLOCK_TOKENS: usize = 256;
 const LONGEST_WAIT: Duration = Duration::from_millis(500);
@@ -76,10 +78,12 @@ impl Forecast {
         }
     }
 
-    /// The shapes of a decode step and of a prompt. A plan is made faster from an earlier one than from nothing.
+    /// Shapes whose plans give the first steps a start: a prompt, and each of the smallest steps. Those take less time
+    /// than a whole plan, and a plan with as many tokens leaves only attention to be planned again.
     pub fn first_keys(&self, model: &Model) -> Vec<PlanKey> {
-        let steps = [Step { batch: 1, tokens: 1, capacity: 256 }, Step::prefill(1, 32)];
-        steps.into_iter().filter_map(|step| key(model, step, self.head_size?)).collect()
+        let sizes = (1..=SMALL_STEP).flat_map(|batch| (1..=SMALL_STEP / batch).map(move |tokens| (batch, tokens)));
+        let steps = sizes.chain([(1, 32)]).map(|(batch, tokens)| Step { batch, tokens, capacity: 256 });
+        steps.filter_map(|step| key(model, step, self.head_size?)).collect()
     }
 
     /// Has these calls' kernels compiled too, if they were not foreseen.

@@ -31,6 +31,7 @@ mod overlap;
 mod partition;
 mod pending;
 mod plan;
+mod plans;
 mod products;
 mod profile;
 mod program;

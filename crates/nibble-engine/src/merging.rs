@@ -72,7 +72,7 @@ pub(crate) fn find<L: Footprint>(
     let (mut found, mut next) = (Vec::new(), 0);
     // The longest run that was too short, and the node that ended it.
     let mut obstacle = (0, next, "is no phase");
-    let starts = |index: &usize| nodes[*index].0.phase.as_ref().is_some_and(Phase::is_product);
+    let starts = |index: &usize| nodes[*index].0.phase.as_deref().is_some_and(Phase::is_product);
     while let Some(start) = (next..nodes.len()).find(starts) {
         let (mut run, mut members) = (Run::default(), Vec::new());
         let end = (start..nodes.len()).find_map(|index| {

@@ -32,7 +32,7 @@ impl PlanKey {
         self.0.extend(elements.map(|element| element as usize));
     }
 
-    fn first_shape(&self) -> Option<&[usize]> {
+    pub fn first_shape(&self) -> Option<&[usize]> {
         self.0.split_first().map(|(&rank, rest)| &rest[..rank])
     }
 
@@ -51,7 +51,7 @@ impl PlanKey {
 pub(crate) struct Plan {
     /// Differs between any two plans of a model.
     pub id: u64,
-    key: PlanKey,
+    pub key: PlanKey,
     inputs: Vec<Arc<Tensor>>,
     pub nodes: Vec<Arc<PlannedNode>>,
     pub layout: Arc<Layout>,
@@ -73,7 +73,7 @@ pub(crate) struct Resources<'a> {
 }
 
 impl Plan {
-    fn derive(model: &Model, key: &PlanKey, id: u64, base: Option<&Plan>, resources: Resources<'_>) -> Result<Self> {
+    pub fn derive(model: &Model, key: &PlanKey, id: u64, base: Option<&Plan>, resources: Resources<'_>) -> Result<Self> {
         let mut stale = vec![base.is_none(); model.nodes.len()];
         let inputs = input_tensors(model, key, base, &mut stale);
         let Resources { target, kernels, faults, in_capture } = resources;
@@ -91,8 +91,7 @@ impl Plan {
         };
         let drafter = Drafter::start(model, target, &inputs, base.map(|base| &*base.nodes), stale)?;
         drafter.drafts.iter().flatten().flat_map(|draft| &draft.calls).for_each(|call| _ = kernels.take_up(call));
-        let guesses = drafter.guess(|index, draft| resolve(kernels, index, draft));
-        let drafts = drafter.finish(guesses)?;
+        let drafts = drafter.finish(|index, draft| resolve(kernels, index, draft))?;
         require(kernels, drafts.iter().flatten().flat_map(|draft| &draft.calls), in_capture)?;
 
         let mut nodes = base.map(|base| base.nodes.clone()).unwrap_or_default();
@@ -200,7 +199,7 @@ fn lay_out(model: &Model, inputs: &[Arc<Tensor>], nodes: &[Arc<PlannedNode>]) ->
 pub(crate) fn drafts(model: &Model, key: &PlanKey, target: &Target) -> Result<Vec<Draft>> {
     let mut stale = vec![true; model.nodes.len()];
     let inputs = input_tensors(model, key, None, &mut stale);
-    Ok(Drafter::start(model, target, &inputs, None, stale)?.finish(Vec::new())?.into_iter().flatten().collect())
+    Ok(Drafter::start(model, target, &inputs, None, stale)?.finish(|_, _| Ok(()))?.into_iter().flatten().collect())
 }
 
 fn deliveries<'a>(model: &Model, nodes: &'a [Arc<PlannedNode>]) -> impl Iterator<Item = &'a Tensor> + use<'a> {
@@ -220,53 +219,4 @@ fn input_tensors(model: &Model, key: &PlanKey, base: Option<&Plan>, stale: &mut 
         Arc::new(Tensor { known, ..Tensor::new(input.dtype, shape, Buffer::Value(input.value).into()) })
     });
     tensors.collect()
-}
-
-/// The plans of the last few input shapes.
-#[derive(Default)]
-pub(crate) struct Plans {
-    /// The most recently used first.
-    recent: Vec<Arc<Plan>>,
-    made: u64,
-}
-
-impl Plans {
-    const CAPACITY: usize = 64;
-
-    pub fn get(&mut self, model: &Model, key: &PlanKey, resources: Resources<'_>) -> Result<&Arc<Plan>> {
-        match self.recent.iter().position(|plan| plan.key == *key) {
-            Some(index) => self.recent[..=index].rotate_right(1),
-            None => {
-                self.made += 1;
-                let base = self.alike(key).or(self.recent.first()).map(Arc::as_ref);
-                let plan = Plan::derive(model, key, self.made, base, resources)?;
-                self.trim();
-                self.recent.insert(0, Arc::new(plan));
-            }
-        }
-        Ok(&self.recent[0])
-    }
-
-    /// A plan that is not kept, and that has nothing in common with the others.
-    pub fn apart(&mut self, model: &Model, key: &PlanKey, resources: Resources<'_>) -> Result<Plan> {
-        self.made += 1;
-        Plan::derive(model, key, self.made, None, resources)
-    }
-
-    /// Most nodes follow the tokens, which are the first input, so a plan for as many has most to give to a new one.
-    pub fn alike(&self, key: &PlanKey) -> Option<&Arc<Plan>> {
-        self.recent.iter().find(|plan| plan.key.first_shape() == key.first_shape())
-    }
-
-    /// Makes room for one more. Freeing a plan takes a while, so that is best done while the device is busy.
-    ///
-    /// A growing mask makes a plan a step, so those that have a newer one [`Plans::alike`] go first.
-    pub fn trim(&mut self) {
-        if self.recent.len() == Self::CAPACITY {
-            let has_newer = |plan: &Arc<Plan>| self.alike(&plan.key).is_some_and(|new| new.id != plan.id);
-            // The newest few may be taking turns.
-            let spare = self.recent.iter().rposition(has_newer).filter(|&index| index >= Self::CAPACITY / 8);
-            self.recent.remove(spare.unwrap_or(Self::CAPACITY - 1));
-        }
-    }
 }

@@ -15,7 +15,8 @@ use crate::forecast::{self, Forecast};
 use crate::kernels::Kernels;
 use crate::memory::{Arena, Budget};
 use crate::model::Model;
-use crate::plan::{self, Plan, PlanKey, Plans, Resources};
+use crate::plan::{self, Plan, PlanKey, Resources};
+use crate::plans::Plans;
 use crate::profile::Profile;
 use crate::recordings::{Outcome, Recordings};
 use crate::stand_ins::StandIns;
@@ -243,6 +244,7 @@ impl Program {
     /// Gives the first steps plans to start from.
     pub fn plan_first(&mut self, shared: &mut Shared) {
         for key in self.forecast.as_ref().map(|forecast| forecast.first_keys(&self.model)).unwrap_or_default() {
+            self.plans.expect(&key);
             self.plan_foreseen(shared, &key);
         }
     }

@@ -36,7 +36,7 @@ pub(crate) struct PhaseOrigin {
     pub traffic: usize,
 }
 
-/// A field of `Params` that depends on an address.
+/// A field of `Params` that binding fills in.
 #[derive(Clone, Debug)]
 pub(crate) struct Hole {
     /// The field's offset.
@@ -86,14 +86,22 @@ impl Template {
         };
         let locate = |place: Place| Place { buffer: resolve(place.buffer), ..place };
 
-        let (mut params, mut holes, mut written) = (Params::default(), Vec::with_capacity(8), Vec::new());
+        let (mut params, mut holes, mut written) = (Params::default(), Vec::with_capacity(4), Vec::new());
         for Field { arg, .. } in args {
             let at = params.push(&arg);
             match arg {
                 Arg::Pointer { place: Some(place), written: is_written, align } => {
                     let place = locate(place);
                     written.extend(is_written.then_some(place.buffer));
-                    holes.push(Hole { at, place, align, map: None });
+                    match place {
+                        // A misaligned one is left for binding to report.
+                        Place { buffer: Buffer::Constant(base), offset }
+                            if (base + offset as u64).is_multiple_of(align as u64) =>
+                        {
+                            params.set_word(at, base + offset as u64);
+                        }
+                        _ => holes.push(Hole { at, place, align, map: None }),
+                    }
                 }
                 Arg::TensorMap { place, map } => {
                     holes.push(Hole { at, place: locate(place), align: 16, map: Some(map) })

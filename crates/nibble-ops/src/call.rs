@@ -34,9 +34,10 @@ pub struct Call {
     pub matmul: Option<Box<Matmul>>,
 }
 
+// The methods that take and return a call are inlined: otherwise each of a plan's many arguments would copy it twice.
 impl Call {
     pub fn new(kernel: KernelSpec, grid: [usize; 3], threads: usize) -> Self {
-        let (args, early_reads, unless_same) = (Vec::with_capacity(16), Vec::new(), None);
+        let (args, early_reads, unless_same) = (Vec::with_capacity(32), Vec::new(), None);
         Self {
             kernel,
             grid,
@@ -105,22 +106,26 @@ impl Call {
     }
 
     /// Takes shared memory beyond the kernel's own: for sizes known only now, or to keep other blocks away.
+    #[inline]
     pub fn shared_at_least(mut self, bytes: usize) -> Self {
         self.least_shared_bytes = bytes;
         self
     }
 
+    #[inline]
     pub fn traffic(mut self, bytes: usize) -> Self {
         self.traffic = bytes;
         self
     }
 
+    #[inline]
     pub fn arg(mut self, name: &'static str, arg: Arg) -> Self {
         self.args.push(Field { name, arg });
         self
     }
 
     /// A struct, whose fields `members` appends.
+    #[inline]
     pub fn nested(self, name: &'static str, members: impl FnOnce(Self) -> Self) -> Self {
         let start = self.args.len();
         let mut call = members(self.arg(name, Arg::Struct { align: 1 }));
@@ -141,40 +146,48 @@ impl Call {
     }
 
     /// A pointer to const, which is read element by element.
+    #[inline]
     pub fn reads(self, name: &'static str, place: impl Into<Option<Place>>) -> Self {
         self.arg(name, Arg::Pointer { place: place.into(), written: false, align: 1 })
     }
 
     /// A pointer that is written element by element, and perhaps read.
+    #[inline]
     pub fn writes(self, name: &'static str, place: impl Into<Option<Place>>) -> Self {
         self.arg(name, Arg::Pointer { place: place.into(), written: true, align: 1 })
     }
 
     /// A pointer to const, which is read 16 bytes at a time.
+    #[inline]
     pub fn reads_vectors(self, name: &'static str, place: impl Into<Option<Place>>) -> Self {
         self.arg(name, Arg::Pointer { place: place.into(), written: false, align: 16 })
     }
 
     /// A pointer that is written 16 bytes at a time, and perhaps read.
+    #[inline]
     pub fn writes_vectors(self, name: &'static str, place: impl Into<Option<Place>>) -> Self {
         self.arg(name, Arg::Pointer { place: place.into(), written: true, align: 16 })
     }
 
     /// An `int`, a `u32` or an enum. Operators refuse larger sizes first, with a message of their own.
+    #[inline]
     pub fn int(self, name: &'static str, value: usize) -> Self {
         self.arg(name, Arg::I32(i32::try_from(value).expect("a size above 2^31 reached a 32-bit kernel argument")))
     }
 
     /// An `int` that is 0 or 1.
+    #[inline]
     pub fn flag(self, name: &'static str, value: bool) -> Self {
         self.arg(name, Arg::I32(value.into()))
     }
 
     /// An `i64`.
+    #[inline]
     pub fn long(self, name: &'static str, value: usize) -> Self {
         self.arg(name, Arg::I64(value as i64))
     }
 
+    #[inline]
     pub fn float(self, name: &'static str, value: f32) -> Self {
         self.arg(name, Arg::F32(value))
     }
@@ -184,6 +197,7 @@ impl Call {
     }
 
     /// A `Checker`, with the message of its fault.
+    #[inline]
     pub fn check(self, name: &'static str, message: &'static str) -> Self {
         self.arg(name, Arg::Check { message })
     }

@@ -45,6 +45,7 @@ pub enum Arg {
 
 impl Arg {
     /// Its size and alignment in bytes.
+    #[inline]
     pub(crate) fn extent(&self) -> (usize, usize) {
         match *self {
             Self::I32(_) | Self::F32(_) => (4, 4),
@@ -85,16 +86,18 @@ impl Default for Params {
 
 impl Params {
     /// Appends a field and returns its offset. Whatever depends on an address is left zero.
+    #[inline]
     pub fn push(&mut self, arg: &Arg) -> usize {
         let (size, align) = arg.extent();
         let at = self.bytes.len().next_multiple_of(align);
-        self.bytes.resize(at + size, 0);
+        self.bytes.resize(at, 0);
         self.align = self.align.max(align);
         match arg {
-            Arg::I32(value) => self.bytes[at..].copy_from_slice(&value.to_le_bytes()),
-            Arg::I64(value) => self.bytes[at..].copy_from_slice(&value.to_le_bytes()),
-            Arg::F32(value) => self.bytes[at..].copy_from_slice(&value.to_le_bytes()),
-            _ => {}
+            Arg::I32(value) => self.bytes.extend_from_slice(&value.to_le_bytes()),
+            Arg::I64(value) => self.bytes.extend_from_slice(&value.to_le_bytes()),
+            Arg::F32(value) => self.bytes.extend_from_slice(&value.to_le_bytes()),
+            Arg::Pointer { .. } => self.bytes.extend_from_slice(&[0; 8]),
+            _ => self.bytes.resize(at + size, 0),
         }
         at
     }

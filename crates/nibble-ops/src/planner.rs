@@ -19,7 +19,7 @@ pub struct NodePlan {
     /// From [`Planner::allow_in_place`].
     pub in_place: Vec<(Place, Place)>,
     /// From [`Planner::offer`].
-    pub phase: Option<Phase>,
+    pub phase: Option<Box<Phase>>,
 }
 
 /// Names an input or an output: a model's operator does so by its slot, and a typed node by its value.
@@ -142,7 +142,7 @@ impl<'a> Planner<'a> {
 
     /// Offers a phase for the last launches, if the target has a use for one. Another launch withdraws it.
     pub(crate) fn offer(&mut self, phase: impl FnOnce(&mut Self) -> Option<Phase>) {
-        self.plan.phase = self.target.persistent.then(|| phase(self)).flatten();
+        self.plan.phase = self.target.persistent.then(|| phase(self)).flatten().map(Box::new);
     }
 
     /// Says that the node is right even if the caller puts this input and this output at one address. Without that,

@@ -28,7 +28,7 @@ fn plan(domain: &str, op_type: &str, attributes: &[(&str, i64)], inputs: &[Tenso
 /// A compile-time parameter of a plan's only launch.
 fn parameter(plan: Result<NodePlan>, name: &str) -> String {
     let [call] = &plan.unwrap().calls[..] else { panic!("there is not exactly one launch") };
-    call.kernel.defines.iter().find(|define| define.0 == name).unwrap().1.clone()
+    call.kernel.defines.iter().find(|define| define.0 == name).unwrap().1.to_string()
 }
 
 #[test]
