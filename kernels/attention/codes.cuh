@@ -18,7 +18,9 @@ struct CacheScales {
   int per_channel[2];
 
   // `channel` counts through the KV heads.
-  DEVICE float of(bool values, int channel) const { return scales[values][channel * per_channel[values]]; }
+  DEVICE float of(bool values, int channel) const {
+    return values ? scales[1][channel * per_channel[1]] : scales[0][channel * per_channel[0]];
+  }
 };
 
 // Ties go to even. |x| is below 2^22.

@@ -40,12 +40,14 @@ class Decode {
   using Params = DecodeParams<V>;
   using Shared = DecodeShared<V>;
 
-  // All kDecodeThreads threads of a block call this, once `shared` is clear. `link` is as in common/link.cuh.
+  // All kDecodeThreads threads of a block call this, after `shared.clear()`. `link` is as in common/link.cuh.
   template <class Tiles, class Link>
   DEVICE static void attend(const Params& p, Shared& shared, Cursor<V>& at, Tiles& stream, Link& link, int warp,
                             int lane) {
     for (; !at.done(); at.next_chunk(p.problem, p.schedule)) {
       State state(p.problem, p.scoring, at, lane);
+      const auto locate = [&](int tile) { stream.locate(at, tile, State::key_run(lane), State::value_run(lane)); };
+      locate(at.tiles.begin);
       if constexpr (State::kCoded) load_scales(p, at, shared);
       if constexpr (V::kFused && V::kTokens == 1) {
         prepare_token(p, at, shared, link, warp, lane);
@@ -63,7 +65,8 @@ class Decode {
         }
         if (tile == at.tiles.end) write<Link>(p, at, state, shared, warp, lane);
         sync_block();
-        stream.release();
+        stream.release(true);
+        if (tile < at.tiles.end) locate(tile);
       }
       if (at.chunks > 1) merge<Link>(p, at, shared);
     }
@@ -92,11 +95,11 @@ class Decode {
       typename State::template Held<kCount> held;
 #pragma unroll
       for (int i = 0; i < kCount; ++i) held.cached[i] = cached_rows(p.problem, at, tile + i, run);
-      stream.take(held.runs, at, tile, values, run);
+      stream.take(held.runs, values, run);
       return held;
     };
     state.score(p.scoring, shared, take(false, State::key_run(lane)), tile * V::kKeys, warp, lane);
-    stream.release();
+    stream.release(false);
     state.weigh(shared, take(true, State::value_run(lane)), warp, lane);
     tile += kCount;
   }
@@ -144,10 +147,10 @@ class Decode {
 #pragma unroll
     for (int i = 0; i <= kGroups; ++i) {
       const int index = warp + i * kWarps;
-      from[i] = index < columns
-                    ? p.in.q + row * p.in.q_stride + Column<V>(problem, at, index).head * Head::kQuerySpacing
-                : index == columns ? p.in.k + row * p.in.k_stride + at.kv_head * kHead
-                                   : p.in.v + row * p.in.v_stride + at.kv_head * kHead;
+      const bool is_query = i < kGroups && index < columns, is_key = index == columns;
+      const i64 stride = is_query ? p.in.q_stride : is_key ? p.in.k_stride : p.in.v_stride;
+      const int head = is_query ? Column<V>(problem, at, index).head * Head::kQuerySpacing : at.kv_head * kHead;
+      from[i] = (is_query ? p.in.q : is_key ? p.in.k : p.in.v) + row * stride + head;
     }
     link.receive(p.in.q, [&](auto& read) {
 #pragma unroll
@@ -172,7 +175,7 @@ class Decode {
       if (index < columns) {
         vectors[i].store(reinterpret_cast<T*>(&shared.queries[index]), lane);
       } else {
-        keep(p, at, vectors[i], index > columns, shared.newest[0], appended, lane);
+        keep(p, at, vectors[i], index > columns, shared, 0, appended, lane);
       }
     }
   }
@@ -207,22 +210,22 @@ class Decode {
     for (int i = 0; i < kGroups; ++i)
       if (warp + i * kWarps < columns) queries[i].store(reinterpret_cast<T*>(&shared.queries[warp + i * kWarps]), lane);
     if (warp < stored) {
-      keep(p, at, key, false, shared.newest[warp], appended, lane);
-      keep(p, at, value, true, shared.newest[warp], appended, lane);
+      keep(p, at, key, false, shared, warp, appended, lane);
+      keep(p, at, value, true, shared, warp, appended, lane);
     } else if (warp < V::kTokens) {
       // An earlier sequence's rows may be there.
-      for (u32 i = lane; i < sizeof(shared.newest[0]) / 16; i += kWarp)
-        reinterpret_cast<Vector*>(shared.newest[warp])[i] = Vector{};
+      for (u32 i = lane; i < 2 * Tile<V>::kHeadSteps; i += kWarp)
+        shared.beyond[0][warp].chunks[i] = shared.beyond[1][warp].chunks[i] = Vector{};
     }
   }
 
-  // Puts a token's key or value among the `newest`, and perhaps into the cache's row `appended`.
-  DEVICE static void keep(const Params& p, const Cursor<V>& at, const Lanes& vector, bool is_value,
-                          typename Shared::Row (&newest)[2], i64 appended, int lane) {
+  // Puts a token's key or value into shared memory, and perhaps into the cache's row `appended`.
+  DEVICE static void keep(const Params& p, const Cursor<V>& at, const Lanes& vector, bool is_value, Shared& shared,
+                          int token, i64 appended, int lane) {
     const auto store = [&](void* to) {
       store_row<V>(static_cast<u8*>(to), vector, p.scales, is_value, at.kv_head, lane);
     };
-    store(&newest[is_value]);
+    store(&shared.beyond[is_value][token]);
     if (at.first_column == 0 && at.chunk + 1 == at.chunks) store(cache_row(p.problem, is_value, appended));
   }
 

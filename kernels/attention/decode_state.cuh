@@ -42,38 +42,31 @@ struct DecodeShared : Gates<V>, HeadScales<V> {
     Vector chunks[2 * Tile<V>::kHeadSteps + 1];
   };
 
-  Row queries[V::kColumns], newest[V::kTokens][2], zeros;  // `newest`: with kFused, this step's keys and values
-  // Two warps' best scores for a pair of columns.
-  struct alignas(16) Best {
-    Float2 of_warp[2];
-  };
+  static constexpr int kNewest = V::kFused ? V::kTokens : 0;
 
+  // Absent columns hold junk, which stays in those columns.
+  Row queries[V::kColumns];
+  // What follows the cache's keys, and its values: with kFused this step's own, and then a row of zeros.
+  Row beyond[2][kNewest + 1];
   T weights[V::kTilesAtOnce][V::kColumns][V::kKeys + 8];
-  Best best[V::kTilesAtOnce][Tile<V>::kKeySteps / 2][V::kColumns / 2];
+  // Each warp's best scores for a pair of columns.
+  Float2 best[V::kTilesAtOnce][V::kColumns / 8][Tile<V>::kKeySteps][4];
   u32 is_last, padding[3];
 
-  // Absent columns and padding channels stay zero. The block must meet before it uses them.
+  // Writes the zeros, which nothing else touches. The block must meet before it uses them.
   DEVICE void clear() {
-    for (u32 i = threadIdx.x; i < (sizeof(queries) + sizeof(newest) + sizeof(zeros)) / 16; i += kDecodeThreads)
-      reinterpret_cast<Vector*>(queries)[i] = Vector{};
-  }
-
-  DEVICE Float2 best_of(int tile, int pair) const {
-    Float2 all = {masked(), masked()};
-#pragma unroll
-    for (const auto& two : best[tile]) {
-      const Best own = two[pair];
-      all = {fmaxf(all.x, fmaxf(own.of_warp[0].x, own.of_warp[1].x)),
-             fmaxf(all.y, fmaxf(own.of_warp[0].y, own.of_warp[1].y))};
-    }
-    return all;
+    constexpr int kChunks = 2 * Tile<V>::kHeadSteps;
+    static_assert(2 * kChunks <= kDecodeThreads);
+    const u32 index = kDecodeThreads - 1 - threadIdx.x;
+    if (index < 2 * kChunks) beyond[index / kChunks][kNewest].chunks[index % kChunks] = Vector{};
+    if (V::kHead % 16 && index < V::kColumns) queries[index].chunks[kChunks - 1] = Vector{};
   }
 
   // Where a matrix finds row i of a tile's `run`, which lies at `first`. The tile holds `rows` rows of the cache.
   DEVICE const Vector* row_at(const Vector* first, bool values, int rows, int i, int run) const {
-    const int key = run * Tile<V>::kRunRows + i;
-    if (key < rows) return first + i * Tile<V>::kRowVectors;
-    return (V::kFused && key - rows < V::kTokens ? newest[V::kTokens > 1 ? key - rows : 0][values] : zeros).chunks;
+    const int excess = run * Tile<V>::kRunRows - rows + i;
+    const Vector* other = beyond[values][smaller<u32>(excess, kNewest)].chunks;
+    return excess < 0 ? first + i * Tile<V>::kRowVectors : other;
   }
 };
 
@@ -207,9 +200,9 @@ struct DecodeState {
   DEVICE void score(const Scoring<V>& scoring, Shared& shared, const Held<kCount>& keys, int first_key, int warp,
                     int lane) {
     float scores[kCount][kGroups][4] = {};
+    Float2 best[kCount * kGroups];
     if (warp < kKeySteps) {
       multiply_keys(scores, shared, keys, warp, lane);
-      Float2 best[kCount * kGroups];
 #pragma unroll
       for (int i = 0; i < kCount * kGroups; ++i) {
         float (&s)[4] = scores[i / kGroups][i % kGroups];
@@ -217,27 +210,23 @@ struct DecodeState {
              first_key + i / kGroups * V::kKeys + lane / 4 * Tile<V>::kRunRows + 2 * warp, lane);
         best[i] = {fmaxf(s[0], s[2]), fmaxf(s[1], s[3])};
       }
-#pragma unroll
-      for (int distance = 4; distance < kWarp; distance *= 2) {
-#pragma unroll
-        for (Float2& own : best)
-          own = {fmaxf(own.x, shuffle_xor(own.x, distance)), fmaxf(own.y, shuffle_xor(own.y, distance))};
-      }
+      share_best<8>(best);
 #pragma unroll
       for (int i = 0; i < kCount * kGroups; ++i)
-        if (lane < 4) shared.best[i / kGroups][warp / 2][i % kGroups * 4 + lane].of_warp[warp % 2] = best[i];
+        if (lane < 4) shared.best[i / kGroups][i % kGroups][warp][lane] = best[i];
     }
     sync_block();
-    Float2 best[kCount][kGroups];
 #pragma unroll
     for (int i = 0; i < kCount * kGroups; ++i)
-      best[i / kGroups][i % kGroups] = shared.best_of(i / kGroups, i % kGroups * 4 + lane % 4);
+      best[i] = shared.best[i / kGroups][i % kGroups][lane / 4 % kKeySteps][lane % 4];
+    share_best<kKeySteps>(best);
 #pragma unroll
     for (int tile = 0; tile < kCount; ++tile) {
 #pragma unroll
       for (int i = 0; i < 2 * kGroups; ++i) {
         const int group = i / 2, c = i % 2;
-        factors[tile][group][c] = scoring.raise(maximum[group][c], c ? best[tile][group].y : best[tile][group].x);
+        const Float2 own = best[tile * kGroups + group];
+        factors[tile][group][c] = scoring.raise(maximum[group][c], c ? own.y : own.x);
         if (warp >= kKeySteps) continue;
         Operand* weights = reinterpret_cast<Operand*>(shared.weights[tile][column_at(i, lane)]) + warp * 16 + lane / 4;
         weights[0] = from_float<Operand>(scoring.weight(scores[tile][group][c], maximum[group][c]));
@@ -266,6 +255,17 @@ struct DecodeState {
   }
 
  private:
+  // Gives each lane the largest of the values of kRows neighbouring g.
+  template <int kRows, int kCount>
+  DEVICE static void share_best(Float2 (&best)[kCount]) {
+#pragma unroll
+    for (int distance = 4; distance < 4 * kRows; distance *= 2) {
+#pragma unroll
+      for (Float2& own : best)
+        own = {fmaxf(own.x, shuffle_xor(own.x, distance)), fmaxf(own.y, shuffle_xor(own.y, distance))};
+    }
+  }
+
   template <int kCount>
   DEVICE static void multiply_keys(float (&scores)[kCount][kGroups][4], const Shared& shared, const Held<kCount>& keys,
                                    int warp, int lane) {

@@ -54,11 +54,14 @@ class Stream {
       : problem_(problem), schedule_(schedule), stages_(stages), ahead_(start), warp_(warp) {
     look_up_block();
 #pragma unroll 1
-    for (int stage = 0; stage < V::kStages; ++stage) release();
+    for (int stage = 0; stage < V::kStages; ++stage) release(false);
   }
 
+  // Comes before the keys of a chunk's `tile` are taken. Here there is nothing to work out.
+  DEVICE void locate(const Cursor<V>&, int, int, int) const {}
+
   // Refills the stage that was taken longest ago, with which the whole block must be done.
-  DEVICE void release() {
+  DEVICE void release(bool) {
     if (!ahead_.done()) {
       start_copy(stages_.tiles[filled_]);
       if (values_) {
@@ -72,7 +75,7 @@ class Stream {
   }
 
   // Waits for the next tile, makes the block meet, and finds this run. Rows that the cache does not hold are junk.
-  DEVICE void take(const Vector* (&first)[1], const Cursor<V>&, int, bool, int run) {
+  DEVICE void take(const Vector* (&first)[1], bool, int run) {
 #if NIBBLE_ARCH >= 90
     if constexpr (kBulkCopies<V>) barrier_await(stages_.barriers + taken_, parity_);
 #endif

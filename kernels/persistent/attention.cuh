@@ -74,13 +74,12 @@ class AttentionPhase {
   template <class R>
   DEVICE static void work(const Record& record, Start& start, Worker<R>& worker, Shared& shared, Exchange& exchange,
                           bool faulted) {
-    const DecodeParams<V>& p = record.decode;
     if (!find_first_chunk(record, start, faulted, worker.lane)) return;
     Cursor<V> at = start;
     if (at.done()) return;
-    sync_block();
+    // A copy, in registers. The record is in shared memory, and would be read again after every store there.
+    const DecodeParams<V> p = record.decode;
     shared.clear();
-    sync_block();
     Tiles<R> tiles = {worker};
     Decode<V>::attend(p, shared, at, tiles, exchange, worker.warp, worker.lane);
     sync_block();
@@ -92,40 +91,57 @@ class AttentionPhase {
   struct Tiles {
     // The second tile's keys lie behind all of the first.
     static constexpr int kAtOnce = R::kReach >= 3 * kTilePieces ? V::kTilesAtOnce : 1;
-    static_assert(kAtOnce * kTilePieces <= kWorkerWarps);
+    static_assert(kAtOnce <= 2 && kAtOnce * kTilePieces <= kWorkerWarps);
 
     Worker<R>& worker;
-    // Of each tile that was taken last: its first piece, and how many it has.
-    typename R::Position held[kAtOnce];
+    // Of each tile: its first piece, and how many its keys have. An absent tile has none.
+    typename R::Position firsts[kAtOnce];
     int pieces[kAtOnce];
+    // For keys and for values: the offset in the ring of the lane's run of each tile, and the piece that the warp
+    // waits for, if its index is not negative.
+    int runs[2][kAtOnce];
+    typename R::Position awaited[2];
 
-    // Each of the first warps waits for one piece.
-    template <int kCount>
-    DEVICE void take(const Vector* (&first)[kCount], const Cursor<V>& at, int tile, bool values, int run) {
-      typename R::Position next = worker.next, own;
-      bool has_piece = false;
+    // For a chunk's first tiles this is done while the queries are on their way, so its results are pinned.
+    DEVICE void locate(const Cursor<V>& at, int tile, int key_run, int value_run) {
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        pieces[i] = i < kCount ? pieces_of(at, tile + i) : 0;
-        if (i >= kCount) continue;
-        held[i] = next.after(values ? pieces[i] : 0);
-        const int index = worker.warp - i * kTilePieces;
-        if (u32(index) < u32(pieces[i])) own = held[i].after(index), has_piece = true;
-        const u8* slot = worker.ring.slots[held[i].after(run / kPieceRuns).index];
-        first[i] = reinterpret_cast<const Vector*>(slot + run_offset(run));
-        next = next.after(2 * pieces[i]);
+        firsts[i] = worker.next;
+        pieces[i] = i == 0 || tile + kAtOnce <= at.tiles.end ? pieces_of(at, tile + i) : 0;
+        runs[0][i] = opaque(offset_of(firsts[i], 0, key_run));
+        runs[1][i] = opaque(offset_of(firsts[i], pieces[i], value_run));
+        worker.next = worker.next.after(2 * pieces[i]);
       }
-      if (values) worker.next = next;
-      if (has_piece) worker.ring.await(own);
+      const bool is_later = worker.warp >= kTilePieces;
+      const typename R::Position first = is_later ? firsts[kAtOnce - 1] : firsts[0];
+      const int count = is_later ? pieces[kAtOnce - 1] : pieces[0], own = worker.warp % kTilePieces;
+      const bool waits = worker.warp < kAtOnce * kTilePieces && own < count;
+#pragma unroll
+      for (int values = 0; values < 2; ++values) {
+        const typename R::Position piece = first.after(values * count + own);
+        awaited[values] = {opaque(waits ? piece.index : -1), u32(opaque(piece.parity))};
+      }
+    }
+
+    template <int kCount>
+    DEVICE void take(const Vector* (&first)[kCount], bool values, int) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) first[i] = reinterpret_cast<const Vector*>(*worker.ring.slots + runs[values][i]);
+      if (awaited[values].index >= 0) worker.ring.await(awaited[values]);
       sync_block();
     }
 
-    DEVICE void release() {
+    DEVICE void release(bool values) {
 #pragma unroll
       for (int i = 0; i < kAtOnce * kTilePieces; ++i) {
         const int tile = i / kTilePieces, piece = i % kTilePieces;
-        if (piece < pieces[tile]) worker.ring.release(held[tile].after(piece), 1);
+        if (piece < pieces[tile]) worker.ring.release(firsts[tile].after(values * pieces[tile] + piece), 1);
       }
+    }
+
+    // Of a run of the keys or values that begin `skipped` pieces after `first`.
+    DEVICE static int offset_of(typename R::Position first, int skipped, int run) {
+      return first.after(skipped + run / kPieceRuns).index * R::kSlotBytes + run_offset(run);
     }
   };
 };
