@@ -58,12 +58,14 @@ class Decode {
       }
       if constexpr (V::kFolded) fold_queries(p, at, shared, warp, lane);
       for (int tile = at.tiles.begin; tile < at.tiles.end;) {
+        // Hoisted out of this loop, all that follows from the lane would come between the queries and their scores.
+        const int own = Tiles::kAtOnce > 1 ? opaque(lane) & (kWarp - 1) : lane;
         if (Tiles::kAtOnce > 1 && tile + Tiles::kAtOnce <= at.tiles.end) {
-          add_tiles<Tiles::kAtOnce>(p, shared, at, tile, state, stream, warp, lane);
+          add_tiles<Tiles::kAtOnce>(p, shared, at, tile, state, stream, warp, own);
         } else {
-          add_tiles<1>(p, shared, at, tile, state, stream, warp, lane);
+          add_tiles<1>(p, shared, at, tile, state, stream, warp, own);
         }
-        if (tile == at.tiles.end) write<Link>(p, at, state, shared, warp, lane);
+        if (tile == at.tiles.end) write<Link>(p, at, state, shared, warp, own);
         sync_block();
         stream.release(true);
         if (tile < at.tiles.end) locate(tile);

@@ -113,13 +113,15 @@ class Task {
 
   template <class Link>
   DEVICE void open_gates(Head& head, Link& link) const {
-    const float rate = decay_rate(to_float(p_.rate[head_])), bias = to_float(p_.bias[head_]);
+    const RATE rate = p_.rate[head_];
+    const BIAS bias = p_.bias[head_];
     float a, b;
+    u32 faulted;
     link.receive(p_.a.first, [&](auto& read) {
       a = to_float(read(p_.a.address(sequence_, head_))), b = to_float(read(p_.b.address(sequence_, head_)));
+      faulted = p_.fault->raised;
     });
-    const u32 faulted = p_.fault->raised;
-    const float decay = decay_of(a, bias, rate), beta = rounded<GATE>(sigmoid(b));
+    const float decay = decay_of(a, to_float(bias), decay_rate(to_float(rate))), beta = rounded<GATE>(sigmoid(b));
     if (lane_ == 0) head.decay = decay, head.beta = beta, head.faulted = faulted;
     if (POOLED && lane_ == 0) head.present = present_of(p_, sequence_) * HEADS + head_;
   }
@@ -127,41 +129,44 @@ class Task {
   template <class Link>
   DEVICE void convolve(Head& head, Link& link) const {
     const int channel = first_channel() + lane_;
-    const float factor = role_ == kQuery && p_.query_factor ? to_float(*p_.query_factor) : 1.f;
+    const T factor = role_ == kQuery && p_.query_factor ? *p_.query_factor : from_float<T>(1.f);
     const int past = past_of(p_, sequence_);
     const T* earlier = p_.earlier + first_kept(past) + lane_ * kKept;
     T* recent = role_ == kValue ? p_.recent + first_kept(present_of(p_, sequence_)) : head.recent[role_ % kValue];
     recent += lane_ * kKept;
-    T window[kGroups][TAPS];
-    Lanes x, newest_tap, z;
+    // No value is used before all have been asked for, so that they take one trip to L2.
+    T window[kGroups][TAPS], filters[kGroups][TAPS], biases[kGroups], z[kGroups];
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) {
-      const T* filter = p_.filters + (channel + g * kWarp) * TAPS;
-      x.at[g] = p_.filter_bias ? to_float(p_.filter_bias[channel + g * kWarp]) : 0.f;
+      biases[g] = p_.filter_bias ? p_.filter_bias[channel + g * kWarp] : T{};
 #pragma unroll
-      for (int tap = 0; tap < kKept; ++tap) {
+      for (int tap = 0; tap < TAPS; ++tap) filters[g][tap] = p_.filters[(channel + g * kWarp) * TAPS + tap];
+#pragma unroll
+      for (int tap = 0; tap < kKept; ++tap)
         window[g][tap] = POOLED && past < 0 ? T{} : earlier[g * kWarp * kKept + tap];
-        x.at[g] = fmaf(to_float(filter[tap]), to_float(window[g][tap]), x.at[g]);
-      }
-      newest_tap.at[g] = to_float(filter[kKept]);
     }
     const T* mixed = p_.mixed.first + sequence_ * p_.mixed.stride + channel;
     const T* gates = p_.z.address(sequence_, head_ * kSize + lane_);
+    u32 faulted;
     link.receive(mixed, [&](auto& read) {
 #pragma unroll
-      for (int g = 0; g < kGroups; ++g)
-        window[g][kKept] = read(mixed + g * kWarp), z.at[g] = to_float(read(gates + g * kWarp));
+      for (int g = 0; g < kGroups; ++g) window[g][kKept] = read(mixed + g * kWarp), z[g] = read(gates + g * kWarp);
+      faulted = p_.fault->raised;
     });
 
-    const bool faulted = p_.fault->raised;
+    Lanes x;
 #pragma unroll
-    for (int g = 0; g < kGroups; ++g)
-      x.at[g] = rounded<T>(silu(fmaf(newest_tap.at[g], to_float(window[g][kKept]), x.at[g])));
-    if (role_ != kValue) x = unit_length(x, factor, head.vectors[role_], lane_);
+    for (int g = 0; g < kGroups; ++g) {
+      float sum = to_float(biases[g]);
+#pragma unroll
+      for (int tap = 0; tap < TAPS; ++tap) sum = fmaf(to_float(filters[g][tap]), to_float(window[g][tap]), sum);
+      x.at[g] = rounded<T>(silu(sum));
+    }
+    if (role_ != kValue) x = unit_length(x, to_float(factor), head.vectors[role_], lane_);
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) {
       head.vectors[role_][g * kWarp + lane_] = x.at[g];
-      if (role_ == kValue) head.gate[g * kWarp + lane_] = silu(z.at[g]);
+      if (role_ == kValue) head.gate[g * kWarp + lane_] = silu(to_float(z[g]));
 #pragma unroll
       for (int i = 0; i < kKept; ++i)
         if (writes_state(faulted)) recent[g * kWarp * kKept + i] = faulted ? window[g][i] : window[g][i + 1];

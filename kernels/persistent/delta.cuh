@@ -46,12 +46,12 @@ class DeltaPhase {
       const int turn = (index - own.begin) % kRound, warps_head = index - turn + warp / kRoles;
       const Task task(p, warps_head, Role(warp % kRoles), lane);
       Head& head = shared.heads[turn];
-      Slab<kColumns> slab = {};
-      if (const Vector* past = past_state(p, index)) load(slab, past);
-      if (turn == 0) {
-        if (warps_head < own.end) task.prepare(shared.heads[warp / kRoles], exchange);
-        sync_block();
-      }
+      // Nothing waits for these loads until the head's inputs have come.
+      Stored stored = {};
+      if (const Vector* past = past_state(p, index)) load(stored, past);
+      if (turn == 0 && warps_head < own.end) task.prepare(shared.heads[warp / kRoles], exchange);
+      Slab<kColumns> slab = unpacked(stored);
+      if (turn == 0) sync_block();
       const u32 earlier_readers = warps_head == index ? task.count_reader() : 0;
       const bool faulted = head.faulted;
       Vector* present = p.states.present + i64(POOLED ? head.present : index) * kStateVectors;
@@ -83,6 +83,7 @@ class DeltaPhase {
   // Four elements that lie together: a row's, or with VALUE_MAJOR a column's.
   using Four = Pack<u32, kQuad / kWordColumns>;
   static_assert(kColumns == kQuad);
+  using Stored = Four[kRowGroups][kQuad];
 
   // Calls visit(place in the state, g, i) for row i of the thread's group g, or for its column i there.
   template <class Visit>
@@ -98,12 +99,17 @@ class DeltaPhase {
     return VALUE_MAJOR ? &slab.rows[g][word].at[i] : &slab.rows[g][i].at[word * kWordColumns];
   }
 
-  DEVICE static void load(Slab<kColumns>& slab, const Vector* state) {
-    each_four([&](u32 place, int g, int i) {
-      const Four four = reinterpret_cast<const Four*>(state)[place / kQuad];
+  DEVICE static void load(Stored& stored, const Vector* state) {
+    each_four([&](u32 place, int g, int i) { stored[g][i] = reinterpret_cast<const Four*>(state)[place / kQuad]; });
+  }
+
+  DEVICE static Slab<kColumns> unpacked(const Stored& stored) {
+    Slab<kColumns> slab;
+    each_four([&](u32, int g, int i) {
 #pragma unroll
-      for (int word = 0; word < kQuad / kWordColumns; ++word) unpack(four.at[word], element(slab, g, i, word));
+      for (int word = 0; word < kQuad / kWordColumns; ++word) unpack(stored[g][i].at[word], element(slab, g, i, word));
     });
+    return slab;
   }
 
   DEVICE static void store(Slab<kColumns>& slab, Vector* state) {

@@ -65,12 +65,12 @@ class TileGroup {
   }
 
   // Does the other units, and leaves the sums as those of the batch's tiles from `tile` on. If it `goes_on`, it starts
-  // from the sums that an earlier span has left there.
+  // from the sums that an earlier span has left there. If it `needs_room`, the last batch may still be there.
   template <int kTokens, int kCount = kMost>
   DEVICE void finish(Worker<R>& worker, const Turn& turn, const Vector* x, BatchSums<kTokens>& all, int tile,
-                     bool goes_on) {
+                     bool goes_on, bool needs_room) {
     if constexpr (kCount > 1) {
-      if (count_ < kCount) return finish<kTokens, kCount - 1>(worker, turn, x, all, tile, goes_on);
+      if (count_ < kCount) return finish<kTokens, kCount - 1>(worker, turn, x, all, tile, goes_on, needs_room);
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
@@ -83,7 +83,7 @@ class TileGroup {
       for (int i = 0; i < kCount; from_[i++] += kUnitBytes) weights[i].load(from_[i], worker.lane);
       multiply<kCount>(x, [&](u32(&a)[4], int i, int step) { weights[i].expand(a, step); });
     }
-    if (tile == 0 && !goes_on) all.await_room(worker.batches);
+    if (needs_room) all.await_room(worker.batches);
     // These stores need all that was loaded from the slots, so the releases cannot overtake those loads.
 #pragma unroll
     for (int i = 0; i < kCount; ++i) all.store(sums_[i], tile + i, worker.warp, worker.lane);

@@ -40,10 +40,10 @@ class PackedPhase {
   template <class R>
   DEVICE static void work(const Record& record, Start& start, Worker<R>& worker, Shared&, Exchange& exchange,
                           bool faulted) {
-    const Params& p = record.decode;
     if (!find_first_chunk(record, start, faulted, worker.lane)) return;
     Cursor<Variant> at = start;
     if (at.done()) return;
+    const Params p = record.decode;
     worker.template borrow<packed::Shared>(
         [&](packed::Shared& shared) { decode(p, shared, at, exchange, worker.warp, worker.lane); });
   }

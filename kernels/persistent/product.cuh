@@ -91,12 +91,14 @@ class ProductPhase {
   DEVICE static void work(const Brief& brief, Worker<R>& worker, Shared& shared, Sums& sums, Exchange& exchange,
                           int tokens, HasInputs has_inputs) {
     if (!brief.tiles.size()) return;
-    const ProductPhase phase(brief.record, brief.tiles);
-    const Turn& turn = brief.turns[worker.warp];
+    // Copies, in registers. The brief would be read again after every store to shared memory.
+    const ProductRecord record = brief.record;
+    const Turn turn = brief.turns[worker.warp];
+    const ProductPhase phase(record, brief.tiles);
     Group<R> group;
-    if (!is_narrow(brief.record)) group.open(worker, turn, brief.tiles.size());
+    if (!is_narrow(record)) group.open(worker, turn, brief.tiles.size());
     Incoming incoming;
-    phase.start(group, incoming, turn, worker, shared, exchange, tokens, has_inputs);
+    phase.start(group, incoming, turn, worker, shared, sums, exchange, tokens, has_inputs);
     phase.go_on(group, incoming, turn, worker, shared.spans[worker.warp], sums, exchange, tokens);
   }
 
@@ -126,7 +128,7 @@ class ProductPhase {
   // which is done while x is on its way.
   template <class R, class HasInputs>
   DEVICE void start(Group<R>& group, Incoming& incoming, const Turn& turn, Worker<R>& worker, Shared& shared,
-                    Exchange& exchange, int tokens, HasInputs has_inputs) const {
+                    Sums& sums, Exchange& exchange, int tokens, HasInputs has_inputs) const {
     static_assert(R::kReach >= kMostPieces);
     const int warp = worker.warp, lane = worker.lane;
     typename Incoming::Row gains = {};
@@ -134,6 +136,7 @@ class ProductPhase {
     const Span span = span_in(p.x, turn, tokens, lane);
     incoming.request(span, 1);
     const auto unit = group.template expand_ahead<kStepsAhead>(lane);
+    sums.await_room(worker.batches);
     incoming.complete_first(exchange, p.x, span);
     has_inputs();
     if (p.gain)
@@ -153,15 +156,18 @@ class ProductPhase {
       const int next = first + kUnits < widest ? first + kUnits : 0;
       const bool fetches = widest > kUnits && (next > 0 || batch.end < tiles.end);
       Turn coming = turn;
-      if (fetches) coming = turn_at<R>(next, warp);
-      if (fetches && !kIsCramped) incoming.request(span_in(p.x, coming, tokens, lane));
+      // What is hoisted out of this loop would come between x and the sums of a product that has only one span.
+      const auto coming_span = [&] { return span_in(p.x, coming, tokens, opaque(lane)); };
+      if (fetches) coming = turn_at<R>(opaque(next), opaque(warp));
+      if (fetches && !kIsCramped) incoming.request(coming_span());
       if (is_narrow(p)) {
         multiply_narrow(worker, x, sums, batch);
       } else {
 #pragma unroll 1
         for (int tile = 0; tile < batch.size(); tile += group.kMost) {
           if (!group.is_open()) group.open(worker, turn, batch.size() - tile);
-          group.finish(worker, turn, x.fragments(lane), sums, tile, first > 0);
+          const bool needs_room = tile == 0 && first == 0 && batch.begin > tiles.begin;
+          group.finish(worker, turn, x.fragments(lane), sums, tile, first > 0, needs_room);
         }
       }
       if (next == 0) {
@@ -170,7 +176,7 @@ class ProductPhase {
         if (!batch.size()) return;
       }
       if (fetches) {
-        const Span span = span_in(p.x, coming, tokens, lane);
+        const Span span = coming_span();
         if (kIsCramped) incoming.request(span);
         incoming.complete(exchange, p.x, span);
         x.take(incoming, lane);

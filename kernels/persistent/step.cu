@@ -89,7 +89,7 @@ struct Shared {
 // One thread's readings of the clock, for the profile.
 class Stamps {
  public:
-  DEVICE Stamps(const Params& p, u32 thread) : all_(p.stamps), thread_(thread) {}
+  DEVICE Stamps(const Params& p, u32 thread) : p_(p), is_on_(opaque(p.stamps && threadIdx.x == thread)) {}
 
   DEVICE void has_inputs() const { read(0); }
   DEVICE void is_done() const { read(1); }
@@ -97,11 +97,11 @@ class Stamps {
 
  private:
   DEVICE void read(int which) const {
-    if (all_ && threadIdx.x == thread_) all_[(phase_ * gridDim.x + blockIdx.x) * 2 + which] = nanoseconds();
+    if (is_on_) p_.stamps[(phase_ * gridDim.x + blockIdx.x) * 2 + which] = nanoseconds();
   }
 
-  u32* all_;
-  u32 thread_, phase_ = 0;
+  const Params& p_;
+  u32 is_on_, phase_ = 0;
 };
 
 DEVICE int tokens_of(const Params& p) { return TOKENS == 1 ? 1 : p.tokens; }
@@ -130,7 +130,8 @@ DEVICE void fill(const Params& p, Shared& shared) {
 }
 
 DEVICE void work(const Params& p, Shared& shared, Exchange& exchange, int warp) {
-  const int lane = threadIdx.x % kWarp;
+  // The shuffle keeps it in a register. The assembler would read it from a slow special one again and again.
+  const int lane = shuffle(threadIdx.x, threadIdx.x) % kWarp;
   Scratch& scratch = shared.scratch;
   Worker<Slots> worker = {shared.ring, warp, lane};
   Stamps stamps(p, 0);
