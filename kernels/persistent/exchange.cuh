@@ -49,7 +49,14 @@ class Exchange {
     while (polls_again(may_lack && has_gaps(), tries_left_)) reload();
   }
 
-  // The same where `load(read)` loads all values, each by `read(address)`.
+  // The same, but only until the warp `has_some` of them.
+  template <class HasGaps, class HasSome, class Reload>
+  DEVICE void await_any(const void* from, HasGaps has_gaps, HasSome has_some, Reload reload) {
+    const bool may_lack = holds(from);
+    while (polls_for_any(may_lack && has_gaps(), has_some(), tries_left_)) reload();
+  }
+
+  // As `complete`, where `load(read)` loads all values, each by `read(address)`.
   template <class Load>
   DEVICE void receive(const void* from, Load load) {
     const bool may_lack = holds(from);

@@ -92,26 +92,27 @@ class Finisher {
 #pragma unroll
       for (int i = 0; i < kPairs; ++i) {
         const Float2 total = sums_.total(smaller(thread_ + i * kFinishers, Sums::kTiles * kTokens * 8 - 1));
-        values[i] = gated ? Epilogue<kGate, false, false>{nullptr, p.bias}.finish(total, pairs[i].addends)
-                          : Epilogue<kNoGate, true, false>{nullptr, p.bias}.finish(total, pairs[i].addends);
+        const u32 biased = fma_pair<T>(pack_pair<T>(total.x, total.y), kOnes, pairs[i].addends.bias);
+        values[i] = gated ? Epilogue<kGate, false, false>::after_bias(biased, 0)
+                          : Epilogue<kNoGate, true, false>::after_bias(biased, pairs[i].addends.residual);
       }
-      const auto send = [&](T* y) {
+      const auto send = [&](auto place) {
 #pragma unroll
         for (int i = 0; i < kPairs; ++i) {
-          if (pairs[i].offset < 0) continue;
-          T* to = y + pairs[i].offset;
+          if (!pairs[i].y) continue;
+          T* to = place(pairs[i].y);
           gated ? Exchange::send(to, T{u16(values[i])}) : Exchange::send(reinterpret_cast<u32*>(to), values[i]);
         }
       };
-      send(p.y);
-      if (p.copy) send(p.copy);
+      send([](T* y) { return y; });
+      if (p.copy) send([&](T* y) { return p.copy + (y - p.y); });
       sums_.give_back();
     }
   }
 
  private:
   struct Pair {
-    int offset;  // in y, or -1 for a pair that does not exist
+    T* y;  // null for a pair that does not exist
     const u32* residual;
     Addends addends;
   };
@@ -124,10 +125,10 @@ class Finisher {
     // Adding -0 changes no value.
     constexpr u32 kNothing = 0x80008000;
     if (tile >= smaller(tiles.size(), Sums::kTiles) || token >= tokens_ || column >= p.width)
-      return {-1, nullptr, {0, kNothing}};
-    return {token * p.width + column,
+      return {nullptr, nullptr, {kNothing, kNothing}};
+    return {p.y + (token * p.width + column),
             p.residual ? p.residual + token * p.residual_stride + pair : nullptr,
-            {p.bias ? p.bias[pair] : 0, kNothing}};
+            {p.bias ? p.bias[pair] : kNothing, kNothing}};
   }
 
   Sums& sums_;

@@ -45,28 +45,30 @@ class Arriving {
           chunks(smaller<int>(units.end * kUnitChunks, k / kChunk) - units.begin * kUnitChunks - lane),
           tokens(tokens) {}
 
-    DEVICE void load(Row& row, int token) const {
-#pragma unroll
-      for (int i = 0; i < kVectors; ++i)
-        row[i] = load_coherent_if(i * kWarp < chunks && token < tokens, first + token * stride + i * kWarp);
-    }
+    DEVICE bool has(int token, int i) const { return i * kWarp < chunks && token < tokens; }
+    DEVICE const Vector* at(int token, int i) const { return first + token * stride + i * kWarp; }
   };
 
   DEVICE void request(const Span& span, int end = kTokens, int begin = 0) {
 #pragma unroll
-    for (int token = begin; token < end; ++token) span.load(rows[token], token);
+    for (int i = begin * kVectors; i < end * kVectors; ++i)
+      rows[i / kVectors][i % kVectors] =
+          load_coherent_if(span.has(i / kVectors, i % kVectors), span.at(i / kVectors, i % kVectors));
   }
 
   // Follows a `request` of all tokens.
   DEVICE void complete(Exchange& exchange, const T* x, const Span& span) {
-    exchange.complete(x, [&] { return has_gaps(kTokens); }, [&] { request(span); });
+    exchange.complete(x, [&] { return has_gaps(kTokens); }, [&] { fill_gaps(span); });
   }
 
   // Follows a `request` of one token. All blocks asking for all tokens again and again would hold up those that they
-  // wait for, so the others are asked for only once that one is there.
+  // wait for, so the others are asked for only once some of that one is there.
   DEVICE void complete_first(Exchange& exchange, const T* x, const Span& span) {
-    exchange.complete(x, [&] { return has_gaps(1); }, [&] { request(span, 1); });
-    if constexpr (kTokens > 1) request(span, kTokens, 1), complete(exchange, x, span);
+    if constexpr (kTokens > 1) {
+      exchange.await_any(x, [&] { return has_gaps(1); }, [&] { return has_some(span); }, [&] { request(span, 1); });
+      request(span, kTokens, 1), fill_gaps(span, 1);
+    }
+    complete(exchange, x, span);
   }
 
   // The span is the warp's whole slice. The workers meet once inside, to share their `squares`.
@@ -94,11 +96,34 @@ class Arriving {
   }
 
  private:
+  DEVICE static bool has_gap(const Vector& vector) {
+    Gaps gaps;
+    gaps.look_at(vector);
+    return gaps.exist();
+  }
+
   DEVICE bool has_gaps(int tokens) const {
     Gaps gaps;
 #pragma unroll
     for (int i = 0; i < tokens * kVectors; ++i) gaps.look_at(rows[i / kVectors][i % kVectors]);
     return gaps.exist();
+  }
+
+  // Of the first token.
+  DEVICE bool has_some(const Span& span) const {
+    bool any = false;
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) any |= span.has(0, i) & !has_gap(rows[0][i]);
+    return any;
+  }
+
+  // Asks again for only those vectors that have gaps, so the look that finds the last of them is a short one.
+  DEVICE void fill_gaps(const Span& span, int tokens = kTokens) {
+#pragma unroll
+    for (int i = 0; i < tokens * kVectors; ++i) {
+      Vector& vector = rows[i / kVectors][i % kVectors];
+      vector = load_coherent_if(has_gap(vector), span.at(i / kVectors, i % kVectors), vector);
+    }
   }
 
   template <class Visit>

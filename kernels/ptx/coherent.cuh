@@ -23,9 +23,8 @@ DEVICE V load_coherent(const V* from) {
   return value;
 }
 
-// Zeros unless `valid`.
-DEVICE Vector load_coherent_if(bool valid, const Vector* from) {
-  Vector value = {};
+// `value` unless `valid`.
+DEVICE Vector load_coherent_if(bool valid, const Vector* from, Vector value = {}) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];}"
                : "+r"(value.word[0]), "+r"(value.word[1]), "+r"(value.word[2]), "+r"(value.word[3])
                : "l"(from), "r"(int(valid))
@@ -48,3 +47,8 @@ DEVICE void store_coherent(Vector* to, Vector value) {
 // Comes between two looks at what other blocks are to write, and uses up a try. All lanes of the warp ask together, and
 // one that `lacks` something may make the others look again too.
 DEVICE bool polls_again(bool lacks, int& tries_left) { return __any_sync(~0u, lacks) && --tries_left > 0; }
+
+// The same, but one lane that `has_some` may end the wait for all.
+DEVICE bool polls_for_any(bool lacks, bool has_some, int& tries_left) {
+  return polls_again(lacks & !__any_sync(~0u, has_some), tries_left);
+}

@@ -8,7 +8,7 @@ DEVICE V load_coherent(const V* from) {
   return *from;
 }
 
-DEVICE Vector load_coherent_if(bool valid, const Vector* from) { return valid ? *from : Vector{}; }
+DEVICE Vector load_coherent_if(bool valid, const Vector* from, Vector value = {}) { return valid ? *from : value; }
 
 template <class V>
 DEVICE void store_coherent(V* to, V value) {
@@ -25,4 +25,8 @@ DEVICE bool polls_again(bool lacks, int& tries_left, u32 line = __builtin_LINE()
   host::stop(host::kPoll, line);
   if (host::thread()->block->timed_out) tries_left = 0;
   return tries_left > 0;
+}
+
+DEVICE bool polls_for_any(bool lacks, bool has_some, int& tries_left, u32 line = __builtin_LINE()) {
+  return polls_again(lacks && !has_some, tries_left, line);
 }
