@@ -79,6 +79,7 @@ class AttentionPhase {
     if (at.done()) return;
     // A copy, in registers. The record is in shared memory, and would be read again after every store there.
     const DecodeParams<V> p = record.decode;
+    sync_block();
     shared.clear();
     Tiles<R> tiles = {worker};
     Decode<V>::attend(p, shared, at, tiles, exchange, worker.warp, worker.lane);

@@ -30,8 +30,7 @@ struct BatchSums {
     each_sum(tile, slice, lane, [&](int i, float& stored) { stored = sums[i]; });
   }
   DEVICE void await_room(u32 batch) { barrier_await(&taken, (batch + 1) % 2); }
-  // It waits for the other workers, which is 2% faster than going ahead to poll for the next x.
-  DEVICE void hand_over(u32 batch) { barrier_arrive(&complete), await(batch); }
+  DEVICE void hand_over() { barrier_arrive(&complete); }
 
   // The finishers'.
   DEVICE void await(u32 batch) { barrier_await(&complete, batch % 2); }

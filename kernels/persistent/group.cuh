@@ -23,12 +23,10 @@ class TileGroup {
     u32 expanded[kSteps][kMost][4];
   };
 
-  DEVICE bool is_open() const { return count_ > 0; }
-
   // Waits for the weights of the next kMost of `tiles`, or of all if they are fewer. The last stands in for absent
-  // ones.
-  DEVICE void open(Worker<R>& worker, const Turn& turn, int tiles) {
-    count_ = smaller(tiles, kMost), left_ = turn.units;
+  // ones. `x` is where the lane finds the span's fragments.
+  DEVICE void open(Worker<R>& worker, const Turn& turn, int tiles, const Vector* x) {
+    count_ = smaller(tiles, kMost), left_ = turn.units, x_ = x;
 #pragma unroll
     for (int i = 0; i < kMost; ++i) {
       held_[i] = worker.next.after(smaller(i, count_ - 1) * turn.pieces + turn.own_piece);
@@ -36,6 +34,15 @@ class TileGroup {
       for (float& sum : sums_[i]) sum = 0;
     }
     worker.next = worker.next.after(count_ * turn.pieces);
+  }
+
+  // Starts from the sums that an earlier span has left as those of the batch's tiles from `tile` on.
+  template <int kTokens>
+  DEVICE void resume(const Worker<R>& worker, BatchSums<kTokens>& all, int tile) {
+    static_assert(BatchSums<kTokens>::kTiles % kMost == 0);
+#pragma unroll
+    for (int i = 0; i < kMost; ++i) all.load(sums_[i], tile + i, worker.warp, worker.lane);
+    sync_warp();
   }
 
   // This and `multiply_ahead` do the first unit of a span that begins its slice, if there is one.
@@ -52,9 +59,9 @@ class TileGroup {
   }
 
   template <int kSteps>
-  DEVICE void multiply_ahead(const Unit<kSteps>& unit, const Vector* x) {
+  DEVICE void multiply_ahead(const Unit<kSteps>& unit) {
     if (left_ <= 0) return;
-    multiply<kMost>(x, [&](u32(&a)[4], int i, int step) {
+    multiply<kMost>([&](u32(&a)[4], int i, int step) {
       if (step >= kSteps) return unit.weights[i].expand(a, step);
 #pragma unroll
       for (int r = 0; r < 4; ++r) a[r] = unit.expanded[step][i][r];
@@ -64,24 +71,19 @@ class TileGroup {
     for (const u8*& from : from_) from += kUnitBytes;
   }
 
-  // Does the other units, and leaves the sums as those of the batch's tiles from `tile` on. If it `goes_on`, it starts
-  // from the sums that an earlier span has left there. If it `needs_room`, the last batch may still be there.
+  // Does the other units, and leaves the sums as those of the batch's tiles from `tile` on. If it `needs_room`, the
+  // last batch may still be there.
   template <int kTokens, int kCount = kMost>
-  DEVICE void finish(Worker<R>& worker, const Turn& turn, const Vector* x, BatchSums<kTokens>& all, int tile,
-                     bool goes_on, bool needs_room) {
+  DEVICE void finish(Worker<R>& worker, const Turn& turn, BatchSums<kTokens>& all, int tile, bool needs_room) {
     if constexpr (kCount > 1) {
-      if (count_ < kCount) return finish<kTokens, kCount - 1>(worker, turn, x, all, tile, goes_on, needs_room);
+      if (count_ < kCount) return finish<kTokens, kCount - 1>(worker, turn, all, tile, needs_room);
     }
-#pragma unroll
-    for (int i = 0; i < kCount; ++i)
-      if (goes_on) all.load(sums_[i], tile + i, worker.warp, worker.lane);
-    x += (turn.units - left_) * kUnitChunks;
 #pragma unroll 1
-    for (; left_ > 0; --left_, x += kUnitChunks) {
+    for (; left_ > 0; --left_) {
       LaneWeights weights[kCount];
 #pragma unroll
       for (int i = 0; i < kCount; from_[i++] += kUnitBytes) weights[i].load(from_[i], worker.lane);
-      multiply<kCount>(x, [&](u32(&a)[4], int i, int step) { weights[i].expand(a, step); });
+      multiply<kCount>([&](u32(&a)[4], int i, int step) { weights[i].expand(a, step); });
     }
     if (needs_room) all.await_room(worker.batches);
     // These stores need all that was loaded from the slots, so the releases cannot overtake those loads.
@@ -90,16 +92,16 @@ class TileGroup {
     sync_warp();
 #pragma unroll
     for (int i = 0; i < kCount; ++i) worker.ring.release(held_[i], turn.pieces);
-    count_ = 0;
   }
 
  private:
-  // One unit. `fragment(a, i, step)` gives the weights of the i-th tile.
+  // The next unit. `fragment(a, i, step)` gives the weights of the i-th tile.
   template <int kCount, class Fragment>
-  DEVICE void multiply(const Vector* x, Fragment fragment) {
+  DEVICE void multiply(Fragment fragment) {
     u32 b[kUnitSteps / 2][4];
 #pragma unroll
-    for (int i = 0; i < kUnitSteps / 2; ++i) load_matrices(b[i], x + 4 * i);
+    for (int i = 0; i < kUnitSteps / 2; ++i) load_matrices(b[i], x_ + 4 * i);
+    x_ += kUnitChunks;
 #pragma unroll
     for (int step = 0; step < kUnitSteps; ++step) {
       u32 a[kCount][4];
@@ -113,6 +115,7 @@ class TileGroup {
   float sums_[kMost][4] = {};
   typename R::Position held_[kMost] = {};
   const u8* from_[kMost] = {};
+  const Vector* x_ = nullptr;
   int count_ = 0;
   int left_ = 0;  // units
 };

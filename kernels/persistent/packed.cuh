@@ -43,7 +43,7 @@ class PackedPhase {
     if (!find_first_chunk(record, start, faulted, worker.lane)) return;
     Cursor<Variant> at = start;
     if (at.done()) return;
-    const Params p = record.decode;
+    const Params p = record.decode;  // a copy, as in attention.cuh
     worker.template borrow<packed::Shared>(
         [&](packed::Shared& shared) { decode(p, shared, at, exchange, worker.warp, worker.lane); });
   }

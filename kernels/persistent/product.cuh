@@ -69,7 +69,7 @@ class ProductPhase {
       for (int tile = tiles.begin; tile < tiles.end; ++tile) {
 #pragma unroll
         for (int i = 0; i < kMostPieces && i << shift < kWorkerWarps; from += bytes[i++])
-          filler.begin(), filler.copy(0, from, bytes[i]), filler.end(bytes[i]);
+          filler.begin_paced(bytes[0]), filler.copy(0, from, bytes[i]), filler.end(bytes[i]);
       }
     } else {
       for (Range batch = batch_at(tiles.begin); batch.size(); batch = batch_at(batch.end))
@@ -96,10 +96,12 @@ class ProductPhase {
     const Turn turn = brief.turns[worker.warp];
     const ProductPhase phase(record, brief.tiles);
     Group<R> group;
-    if (!is_narrow(record)) group.open(worker, turn, brief.tiles.size());
+    X& x = shared.spans[worker.warp];
+    if (!is_narrow(record)) group.open(worker, turn, phase.tiles.size(), x.fragments(worker.lane));
     Incoming incoming;
     phase.start(group, incoming, turn, worker, shared, sums, exchange, tokens, has_inputs);
-    phase.go_on(group, incoming, turn, worker, shared.spans[worker.warp], sums, exchange, tokens);
+    if (is_narrow(record)) return phase.multiply_narrow(worker, x, sums);
+    phase.go_on(group, incoming, turn, worker, x, sums, exchange, tokens);
   }
 
  private:
@@ -136,52 +138,57 @@ class ProductPhase {
     const Span span = span_in(p.x, turn, tokens, lane);
     incoming.request(span, 1);
     const auto unit = group.template expand_ahead<kStepsAhead>(lane);
+    // Polling before this block's own results are out would only hold those up.
     sums.await_room(worker.batches);
     incoming.complete_first(exchange, p.x, span);
     has_inputs();
     if (p.gain)
       incoming.normalize(gains, turn.units, p.inverse_k, p.epsilon, shared.squares[worker.norms++ % 2], warp, lane);
     shared.spans[warp].take(incoming, lane);
-    group.multiply_ahead(unit, shared.spans[warp].fragments(lane));
+    group.multiply_ahead(unit);
   }
 
-  // All the rest. The first group is open.
+  // All the rest. The first group is open, and the loop begins with its end: every branch before that would come
+  // between x and the sums.
   template <class R>
   DEVICE void go_on(Group<R>& group, Incoming& incoming, Turn turn, Worker<R>& worker, X& x, Sums& sums,
                     Exchange& exchange, int tokens) const {
     const int warp = worker.warp, lane = worker.lane;
     Range batch = batch_at(tiles.begin);
-    for (int first = 0;;) {
+    int first = 0, tile = 0;  // the span's first unit in the slice, and the group's first tile in the batch
+    Turn coming = turn;
+    // For the same reason, nothing of these two may be hoisted.
+    const auto coming_span = [&] { return span_in(p.x, coming, tokens, opaque(lane)); };
+    const auto look_ahead = [&] {
       // After a batch's last span comes the first again.
       const int next = first + kUnits < widest ? first + kUnits : 0;
-      const bool fetches = widest > kUnits && (next > 0 || batch.end < tiles.end);
-      Turn coming = turn;
-      // What is hoisted out of this loop would come between x and the sums of a product that has only one span.
-      const auto coming_span = [&] { return span_in(p.x, coming, tokens, opaque(lane)); };
-      if (fetches) coming = turn_at<R>(opaque(next), opaque(warp));
-      if (fetches && !kIsCramped) incoming.request(coming_span());
-      if (is_narrow(p)) {
-        multiply_narrow(worker, x, sums, batch);
-      } else {
+      if (next == 0 && batch.end == tiles.end) return;
+      coming = turn_at<R>(opaque(next), opaque(warp));
+      if (!kIsCramped) incoming.request(coming_span());
+    };
+    if (widest > kUnits) look_ahead();
 #pragma unroll 1
-        for (int tile = 0; tile < batch.size(); tile += group.kMost) {
-          if (!group.is_open()) group.open(worker, turn, batch.size() - tile);
-          const bool needs_room = tile == 0 && first == 0 && batch.begin > tiles.begin;
-          group.finish(worker, turn, x.fragments(lane), sums, tile, first > 0, needs_room);
+    for (bool needs_room = false;;) {
+      group.finish(worker, turn, sums, tile, needs_room);
+      tile += group.kMost, needs_room = false;
+      if (tile >= batch.size()) {
+        tile = 0, first += kUnits;
+        if (first >= widest) {
+          sums.hand_over(), ++worker.batches;
+          if (batch.end == tiles.end) return;
+          batch = batch_at(batch.end), first = 0, needs_room = true;
+        }
+        if (widest > kUnits) {
+          const Span span = coming_span();
+          if (kIsCramped) incoming.request(span);
+          incoming.complete(exchange, p.x, span);
+          x.take(incoming, lane);
+          turn = coming;
+          look_ahead();
         }
       }
-      if (next == 0) {
-        sums.hand_over(worker.batches++);
-        batch = batch_at(batch.end);
-        if (!batch.size()) return;
-      }
-      if (fetches) {
-        const Span span = coming_span();
-        if (kIsCramped) incoming.request(span);
-        incoming.complete(exchange, p.x, span);
-        x.take(incoming, lane);
-      }
-      first = next, turn = coming;
+      group.open(worker, turn, batch.size() - tile, x.fragments(lane));
+      if (first > 0) group.resume(worker, sums, tile);
     }
   }
 
@@ -211,7 +218,7 @@ class ProductPhase {
     for (; count > 0; --count, weights += u32(units * kUnitBytes)) {
 #pragma unroll
       for (int warp = 0; warp < kWorkerWarps; ++warp) {
-        if ((warp & last) == 0) filler.begin();
+        if ((warp & last) == 0) filler.begin_paced((last + 1) * pieces.warp_bytes);
         filler.copy((warp & last) * pieces.warp_bytes, weights + offsets[warp], bytes[warp]);
         if ((warp & last) == last) filler.end(totals[warp]);
       }
@@ -243,15 +250,17 @@ class ProductPhase {
 
   // Its slices are one span.
   template <class R>
-  DEVICE void multiply_narrow(Worker<R>& worker, const X& x, Sums& all, Range batch) const {
+  DEVICE void multiply_narrow(Worker<R>& worker, const X& x, Sums& all) const {
     const NarrowMatrix matrix = {reinterpret_cast<const Vector*>(p.weights), 0, 0};
-    all.await_room(worker.batches);
 #pragma unroll 1
-    for (int tile = batch.begin; tile < batch.end; ++tile) {
+    for (int tile = tiles.begin; tile < tiles.end; ++tile) {
+      const int place = (tile - tiles.begin) % Sums::kTiles;
       const NarrowSlice<false> slice = {matrix, tile, units, span_of(worker.warp, 0), worker.lane};
       float sums[4] = {};
       ::multiply(sums, slice, slice.slice.size(), x.fragments(worker.lane));
-      all.store(sums, tile - batch.begin, worker.warp, worker.lane);
+      if (place == 0) all.await_room(worker.batches);
+      all.store(sums, place, worker.warp, worker.lane);
+      if (place + 1 == Sums::kTiles || tile + 1 == tiles.end) all.hand_over(), ++worker.batches;
     }
   }
 

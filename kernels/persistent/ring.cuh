@@ -74,6 +74,12 @@ class Filler {
     barrier_await(ring_.released + next_.index, next_.parity ^ 1);
     barrier_await(ring_.landed + oldest_.index, oldest_.parity);
   }
+  // The same for one of many pieces of about this size. A pause before each large one leaves memory's queues shorter
+  // for the hand-overs. Small ones would no longer keep memory busy.
+  DEVICE void begin_paced(u32 bytes) {
+    begin();
+    if (bytes >= 16384) pause();
+  }
   DEVICE void copy(u32 offset, const void* from, u32 bytes) {
     if (elect_one() && bytes)
       copy_bulk(ring_.slots[next_.index] + offset, from, bytes, ring_.landed + next_.index, streaming_policy());

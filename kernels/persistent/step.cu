@@ -60,7 +60,7 @@ struct Brief {
 
 // All but the ring.
 struct Scratch {
-  // The workers meet at the end of every phase in which they use this.
+  // The workers meet before and after a mixer.
   union {
     Product::Shared product;
 #if ATTENTIONS

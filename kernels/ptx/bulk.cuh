@@ -60,6 +60,9 @@ DEVICE void sleep_unless(Barrier* interrupt, u32 deadline) {
   sync_warp();
 }
 
+// Sleeps for about a tenth of a microsecond.
+DEVICE void pause() { asm volatile("nanosleep.u32 64;"); }
+
 DEVICE u64 lasting_policy() {
   u64 policy;
   asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));

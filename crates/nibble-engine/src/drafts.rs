@@ -82,7 +82,7 @@ impl<'a> Drafter<'a> {
     /// Guesses for the nodes that are left, in their order, if that pays. `refine` works on each, on its thread.
     fn guess(&self, refine: impl Fn(usize, &mut Draft) -> Result<()> + Sync) -> Vec<Option<Guess>> {
         let left = self.drafts.len()..self.model.first_delivery();
-        let threads = (left.len() / WORTH_A_THREAD).min(std::env::var("ZT").map_or(MOST_THREADS,|t|t.parse().unwrap())).min(cores());
+        let threads = (left.len() / WORTH_A_THREAD).min(MOST_THREADS).min(cores());
         // The very first nodes work on the mask and the lengths, and say little about the layers.
         let layers = &self.drafts[self.drafts.len() / 2..];
         let most_are_stale = 4 * layers.iter().flatten().count() > 3 * layers.len();

@@ -31,6 +31,8 @@ DEVICE void barrier_await(Barrier* barrier, u32 parity, u32 line = __builtin_LIN
 
 DEVICE void sleep_unless(Barrier*, u32) {}
 
+DEVICE void pause() {}
+
 DEVICE u64 lasting_policy() { return 0; }
 
 DEVICE void prefetch_bulk(const void*, u32) {}
