@@ -9,14 +9,13 @@ use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
-use std::thread;
 
 use anyhow::{Context, Result, bail};
-use nibble_device::table::cores;
 use nibble_graph::ValueId;
 use nibble_ops::{Buffer, Call, NodePlan, Phase, Place, Planner, Target, Tensor};
 use rustc_hash::FxHashMap;
 
+use crate::helpers::Helpers;
 use crate::lock;
 use crate::model::{Model, ModelValue};
 use crate::template::Template;
@@ -25,9 +24,8 @@ use crate::template::Template;
 const LEAD: usize = 24;
 /// The nodes that a thread takes at a time. A thread that starts late then holds up nothing.
 const PART: usize = 8;
-/// The nodes that pay for starting a thread.
+/// The nodes that pay for waking a thread.
 const WORTH_A_THREAD: usize = 32;
-const MOST_THREADS: usize = 5;
 
 #[derive(Default)]
 pub(crate) struct PlannedNode {
@@ -80,9 +78,9 @@ impl<'a> Drafter<'a> {
     }
 
     /// Guesses for the nodes that are left, in their order, if that pays. `refine` works on each, on its thread.
-    fn guess(&self, refine: impl Fn(usize, &mut Draft) -> Result<()> + Sync) -> Vec<Option<Guess>> {
+    fn guess(&self, helpers: &Helpers, refine: impl Fn(usize, &mut Draft) -> Result<()> + Sync) -> Vec<Option<Guess>> {
         let left = self.drafts.len()..self.model.first_delivery();
-        let threads = (left.len() / WORTH_A_THREAD).min(MOST_THREADS).min(cores());
+        let threads = (left.len() / WORTH_A_THREAD).min(Helpers::threads());
         // The very first nodes work on the mask and the lengths, and say little about the layers.
         let layers = &self.drafts[self.drafts.len() / 2..];
         let most_are_stale = 4 * layers.iter().flatten().count() > 3 * layers.len();
@@ -93,25 +91,24 @@ impl<'a> Drafter<'a> {
         let outputs = outputs.filter_map(|(slot, (old, new))| Some((slot, old.as_ref()?, new.as_ref()?)));
         let changes: Changes<'_> = outputs.map(|(slot, old, new)| ((slot, &*old.shape, &*old.strides), new)).collect();
         let (next, guesses) = (AtomicUsize::new(left.start), Mutex::new(Vec::from_iter(left.clone().map(|_| None))));
-        let work = || {
+        helpers.share(threads, || {
             while let Some(start) = Some(next.fetch_add(PART, Ordering::Relaxed)).filter(|start| left.contains(start)) {
                 // Guessed inputs may be such as no step can have. The chain meets any real failure again.
                 let part = || self.guess_part(start..left.end.min(start + PART), &changes, &refine);
                 let part = catch_unwind(AssertUnwindSafe(part)).unwrap_or_default();
                 lock(&guesses)[start - left.start..].iter_mut().zip(part).for_each(|(place, guess)| *place = guess);
             }
-        };
-        thread::scope(|scope| {
-            // A thread that cannot be had leaves its share to the others.
-            (1..threads).for_each(|_| drop(thread::Builder::new().spawn_scoped(scope, work)));
-            work();
         });
         std::mem::take(&mut *lock(&guesses))
     }
 
     /// Plans the nodes that are left. `refine` works on each as soon as it is there, while its calls are in the cache.
-    pub fn finish(mut self, refine: impl Fn(usize, &mut Draft) -> Result<()> + Sync) -> Result<Vec<Option<Draft>>> {
-        let mut guesses = self.guess(&refine).into_iter();
+    pub fn finish(
+        mut self,
+        helpers: &Helpers,
+        refine: impl Fn(usize, &mut Draft) -> Result<()> + Sync,
+    ) -> Result<Vec<Option<Draft>>> {
+        let mut guesses = self.guess(helpers, &refine).into_iter();
         for index in self.drafts.len()..self.model.nodes.len() {
             self.advance(guesses.next().flatten())?;
             self.drafts[index].as_mut().map(|draft| refine(index, draft)).transpose()?;

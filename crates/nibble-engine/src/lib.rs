@@ -20,6 +20,7 @@ mod cuda_options;
 mod drafts;
 mod faults;
 mod forecast;
+mod helpers;
 mod kernels;
 mod known;
 mod layout;

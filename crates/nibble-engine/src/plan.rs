@@ -8,6 +8,7 @@ use nibble_ops::{Buffer, Call, Target, Tensor};
 use crate::capture::Capture;
 use crate::drafts::{Draft, Drafter, PlannedNode};
 use crate::faults::Faults;
+use crate::helpers::Helpers;
 use crate::kernels::Kernels;
 use crate::layout::Layout;
 use crate::merging;
@@ -73,7 +74,14 @@ pub(crate) struct Resources<'a> {
 }
 
 impl Plan {
-    pub fn derive(model: &Model, key: &PlanKey, id: u64, base: Option<&Plan>, resources: Resources<'_>) -> Result<Self> {
+    pub fn derive(
+        model: &Model,
+        key: &PlanKey,
+        id: u64,
+        base: Option<&Plan>,
+        helpers: &Helpers,
+        resources: Resources<'_>,
+    ) -> Result<Self> {
         let mut stale = vec![base.is_none(); model.nodes.len()];
         let inputs = input_tensors(model, key, base, &mut stale);
         let Resources { target, kernels, faults, in_capture } = resources;
@@ -91,7 +99,7 @@ impl Plan {
         };
         let drafter = Drafter::start(model, target, &inputs, base.map(|base| &*base.nodes), stale)?;
         drafter.drafts.iter().flatten().flat_map(|draft| &draft.calls).for_each(|call| _ = kernels.take_up(call));
-        let drafts = drafter.finish(|index, draft| resolve(kernels, index, draft))?;
+        let drafts = drafter.finish(helpers, |index, draft| resolve(kernels, index, draft))?;
         require(kernels, drafts.iter().flatten().flat_map(|draft| &draft.calls), in_capture)?;
 
         let mut nodes = base.map(|base| base.nodes.clone()).unwrap_or_default();
@@ -199,7 +207,8 @@ fn lay_out(model: &Model, inputs: &[Arc<Tensor>], nodes: &[Arc<PlannedNode>]) ->
 pub(crate) fn drafts(model: &Model, key: &PlanKey, target: &Target) -> Result<Vec<Draft>> {
     let mut stale = vec![true; model.nodes.len()];
     let inputs = input_tensors(model, key, None, &mut stale);
-    Ok(Drafter::start(model, target, &inputs, None, stale)?.finish(|_, _| Ok(()))?.into_iter().flatten().collect())
+    let drafts = Drafter::start(model, target, &inputs, None, stale)?.finish(&Helpers::default(), |_, _| Ok(()))?;
+    Ok(drafts.into_iter().flatten().collect())
 }
 
 fn deliveries<'a>(model: &Model, nodes: &'a [Arc<PlannedNode>]) -> impl Iterator<Item = &'a Tensor> + use<'a> {

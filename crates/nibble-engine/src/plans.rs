@@ -11,6 +11,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use rustc_hash::FxBuildHasher;
 
+use crate::helpers::Helpers;
 use crate::model::Model;
 use crate::plan::{Plan, PlanKey, Resources};
 
@@ -27,6 +28,7 @@ pub(crate) struct Plans {
     /// Hashes of the tokens' shapes in the last plans that were made. A collision only keeps a plan for longer.
     earlier_tokens: VecDeque<u64>,
     made: u64,
+    helpers: Helpers,
 }
 
 impl Plans {
@@ -41,7 +43,7 @@ impl Plans {
         } else {
             self.made += 1;
             let base = self.alike(key).or(self.recent.first().map(|kept| &*kept.plan));
-            let plan = Arc::new(Plan::derive(model, key, self.made, base, resources)?);
+            let plan = Arc::new(Plan::derive(model, key, self.made, base, &self.helpers, resources)?);
             let has_recurred = self.note_tokens(key);
             self.make_room(Self::MOST_SINGLE + 1);
             self.recent.insert(0, Kept { plan, has_recurred });
@@ -57,7 +59,7 @@ impl Plans {
     /// A plan that is not kept, and that has nothing in common with the others.
     pub fn apart(&mut self, model: &Model, key: &PlanKey, resources: Resources<'_>) -> Result<Plan> {
         self.made += 1;
-        Plan::derive(model, key, self.made, None, resources)
+        Plan::derive(model, key, self.made, None, &self.helpers, resources)
     }
 
     /// Makes room for one more. Freeing a plan takes a while, so that is best done while the device is busy.
