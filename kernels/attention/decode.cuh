@@ -28,13 +28,14 @@ struct DecodeParams {
   CacheScales scales;
 };
 
-template <class V>
+// For query tiles of up to kGroups groups of 8 columns.
+template <class V, int kGroups = V::kColumns / 8>
 class Decode {
   using T = typename V::T;
   using Head = typename V::Head;
   using Lanes = typename Head::Lanes;
-  using State = DecodeState<V>;
-  static constexpr int kHead = V::kHead, kWarps = kDecodeWarps, kGroups = State::kGroups;
+  using State = DecodeState<V, kGroups>;
+  static constexpr int kHead = V::kHead, kWarps = kDecodeWarps;
 
  public:
   using Params = DecodeParams<V>;
@@ -45,33 +46,46 @@ class Decode {
   DEVICE static void attend(const Params& p, Shared& shared, Cursor<V>& at, Tiles& stream, Link& link, int warp,
                             int lane) {
     for (; !at.done(); at.next_chunk(p.problem, p.schedule)) {
-      State state(p.problem, p.scoring, at, lane);
-      const auto locate = [&](int tile) { stream.locate(at, tile, State::key_run(lane), State::value_run(lane)); };
-      locate(at.tiles.begin);
-      if constexpr (State::kCoded) load_scales(p, at, shared);
-      if constexpr (V::kFused && V::kTokens == 1) {
-        prepare_token(p, at, shared, link, warp, lane);
-      } else if constexpr (V::kFused) {
-        prepare_tokens(p, at, shared, link, warp, lane);
-      } else {
-        load_queries(p, at, shared);
-      }
-      if constexpr (V::kFolded) fold_queries(p, at, shared, warp, lane);
-      for (int tile = at.tiles.begin; tile < at.tiles.end;) {
-        // Hoisted out of this loop, all that follows from the lane would come between the queries and their scores.
-        const int own = Tiles::kAtOnce > 1 ? opaque(lane) & (kWarp - 1) : lane;
-        if (Tiles::kAtOnce > 1 && tile + Tiles::kAtOnce <= at.tiles.end) {
-          add_tiles<Tiles::kAtOnce>(p, shared, at, tile, state, stream, warp, own);
-        } else {
-          add_tiles<1>(p, shared, at, tile, state, stream, warp, own);
+      // A ragged step's query tiles are often narrow (paged_work.cu).
+      if constexpr (V::kIsPhase && kIsPaged<V> && kGroups > 1) {
+        if (columns_of(p.problem, at) <= 8) {
+          Decode<V, 1>::take_chunk(p, shared, at, stream, link, warp, lane);
+          continue;
         }
-        if (tile == at.tiles.end) write<Link>(p, at, state, shared, warp, own);
-        sync_block();
-        stream.release(true);
-        if (tile < at.tiles.end) locate(tile);
       }
-      if (at.chunks > 1) merge<Link>(p, at, shared);
+      take_chunk(p, shared, at, stream, link, warp, lane);
     }
+  }
+
+  template <class Tiles, class Link>
+  DEVICE static void take_chunk(const Params& p, Shared& shared, const Cursor<V>& at, Tiles& stream, Link& link,
+                                int warp, int lane) {
+    State state(p.problem, p.scoring, at, lane);
+    const auto locate = [&](int tile) { stream.locate(at, tile, State::key_run(lane), State::value_run(lane)); };
+    locate(at.tiles.begin);
+    if constexpr (State::kCoded) load_scales(p, at, shared);
+    if constexpr (V::kFused && V::kTokens == 1) {
+      prepare_token(p, at, shared, link, warp, lane);
+    } else if constexpr (V::kFused) {
+      prepare_tokens(p, at, shared, link, warp, lane);
+    } else {
+      load_queries(p, at, shared);
+    }
+    if constexpr (V::kFolded) fold_queries(p, at, shared, warp, lane);
+    for (int tile = at.tiles.begin; tile < at.tiles.end;) {
+      // Hoisted out of this loop, all that follows from the lane would come between the queries and their scores.
+      const int own = V::kIsPhase ? opaque(lane) & (kWarp - 1) : lane;
+      if (Tiles::kAtOnce > 1 && tile + Tiles::kAtOnce <= at.tiles.end) {
+        add_tiles<Tiles::kAtOnce>(p, shared, at, tile, state, stream, warp, own);
+      } else {
+        add_tiles<1>(p, shared, at, tile, state, stream, warp, own);
+      }
+      if (tile == at.tiles.end) write<Link>(p, at, state, shared, warp, own);
+      sync_block();
+      stream.release(true);
+      if (tile < at.tiles.end) locate(tile);
+    }
+    if (at.chunks > 1) merge<Link>(p, at, shared);
   }
 
  private:

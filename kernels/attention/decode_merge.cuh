@@ -20,7 +20,8 @@ struct Merging {
   // turns.
   static constexpr int kPairs = V::kColumns * V::kHead > 1024 ? 4 : 1, kColumnThreads = V::kHead / 2 / kPairs;
   // Chunks whose loads are in flight together. With 17, the 33 of four KV heads on 132 multiprocessors take two rounds.
-  static constexpr int kAtOnce = kPairs == 1 ? 17 : 8;
+  // Absent ones cost as many instructions, so in a phase a few chunks have a short round.
+  static constexpr int kManyChunks = kPairs == 1 ? 17 : 8, kFewChunks = 4;
 
   Partial<V>* partials;  // [merge][chunk][column]
   u32* arrivals;         // by merge
@@ -38,6 +39,15 @@ struct Merging {
     if (threadIdx.x == 0) is_last = take_ticket(arrivals + at.merge(), at.chunks - 1) == u32(at.chunks - 1);
     sync_block();
     if (!is_last) return;
+    if constexpr (V::kIsPhase) {
+      if (at.chunks <= kFewChunks) return merge_all<kFewChunks>(problem, schedule, scoring, at, store);
+    }
+    merge_all<kManyChunks>(problem, schedule, scoring, at, store);
+  }
+
+  template <int kAtOnce, class Store>
+  DEVICE void merge_all(const Problem<V>& problem, const Schedule<V>& schedule, const Scoring<V>& scoring,
+                        const Cursor<V>& at, Store store) const {
     for (int i = threadIdx.x; i < columns_of(problem, at) * kColumnThreads; i += block_threads()) {
       const int index = i / kColumnThreads, first_pair = i % kColumnThreads;
       const Partial<V>* chunks = partial(schedule, at, 0, index);

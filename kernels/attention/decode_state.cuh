@@ -80,14 +80,14 @@ struct OperandOf<T, true> {
   using Type = f16;
 };
 
-// One thread's part. Lane 4 g + t has columns 2 t and 2 t + 1 of each group of 8.
-template <class V>
+// One thread's part. Lane 4 g + t has columns 2 t and 2 t + 1 of each of kGroups groups of 8.
+template <class V, int kGroups>
 struct DecodeState {
   using T = typename V::T;
   using Shared = DecodeShared<V>;
   using Operand = typename OperandOf<T, V::kFolded>::Type;
   static constexpr int kHeadSteps = Tile<V>::kHeadSteps, kKeySteps = Tile<V>::kKeySteps, kWarps = kDecodeWarps;
-  static constexpr int kGroups = V::kColumns / 8, kWarpSteps = (kHeadSteps + kWarps - 1) / kWarps;
+  static constexpr int kWarpSteps = (kHeadSteps + kWarps - 1) / kWarps;
   static constexpr bool kCoded = V::kCode != Code::None, kExpanded = kCoded && !V::kFolded;
   static_assert(!kCoded || (kCodeBits<V::kCode> == 8 && V::kHead % 16 == 0), "a row of codes is whole vectors");
   static_assert(kKeySteps <= kWarps && kKeySteps % 2 == 0,

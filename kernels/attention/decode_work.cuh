@@ -41,6 +41,7 @@ constexpr int kUnsplitTiles = 2;
 // The chunk that a block is at.
 template <class V, bool kPaged = kIsPaged<V>>
 struct Cursor {
+  static constexpr int most_columns = V::kColumns;
   int task, query_tile, sequence, kv_head, first_column;
   Span span;
   Range seen;  // tiles of keys that the query tile sees
@@ -100,7 +101,7 @@ struct Cursor {
 
 template <class V>
 struct Cursor<V, true> {
-  int sequence, kv_head, first_column;
+  int sequence, kv_head, first_column, most_columns;
   RaggedSpan span;
   int chunks, chunk;
   Range tiles;
@@ -125,7 +126,7 @@ struct Cursor<V, true> {
   DEVICE void open_task(const Schedule<V>& schedule, int index) {
     const DecodeTask task = in_global(schedule.tasks)[index];
     span = task.span, sequence = span.sequence, kv_head = task.kv_head, first_column = task.first_column;
-    chunks = task.chunks, chunk = task.chunk, tiles = task.tiles;
+    most_columns = task.most_columns, chunks = task.chunks, chunk = task.chunk, tiles = task.tiles;
     end_ = tiles.end, merge_ = task.merge, next_ = task.next;
     // The fixed length is a power of two.
     if (schedule.chunk_tiles) tiles.end = smaller((tiles.begin | (schedule.chunk_tiles - 1)) + 1, end_);
@@ -137,7 +138,8 @@ struct Cursor<V, true> {
 // The columns that the cursor's query tile really has.
 template <class V>
 DEVICE int columns_of(const Problem<V>& problem, const Cursor<V>& at) {
-  return smaller(V::kColumns, problem.tokens_of(at.span) * problem.group - at.first_column);
+  return smaller(V::kColumns <= 8 ? V::kColumns : at.most_columns,
+                 problem.tokens_of(at.span) * problem.group - at.first_column);
 }
 
 // A column's token and query head.

@@ -4,7 +4,8 @@
 // the keys of a query tile are pieces: tiles of keys, or whole chunks where those lie at fixed rows. They are dealt in
 // one of three ways:
 //
-//   apart     With few query tiles, each gets blocks of its own, as many as its share of the pieces.
+//   apart     With few query tiles, each gets blocks of its own, as many as its share of the pieces. If that would
+//             leave half of the blocks idle, query tiles of 16 columns are halved, which changes no sum.
 //   in line   Otherwise all pieces are laid end to end, and each block takes an equal stretch. Only a query tile that
 //             lies across the end of a stretch needs a merge, and one long sequence among short ones delays no block:
 //
@@ -54,12 +55,13 @@ struct Totals {
 // What follows from one sequence's span. All its query tiles count as seeing the same keys.
 struct Sequence {
   RaggedSpan span;
-  int tokens, column_groups, runs;
-  Range seen;  // tiles of keys
+  int tokens, columns, column_groups, runs;  // `columns` are those of a query tile
+  Range seen;                                // tiles of keys
   int pieces;
 
-  DEVICE Sequence(const Params& p, int index) : span(p.spans[index]), tokens(span.length - span.start) {
-    column_groups = tokens <= p.most_short ? ceil_div(tokens * p.group, p.columns) : 0;
+  DEVICE Sequence(const Params& p, int index, int columns)
+      : span(p.spans[index]), tokens(span.length - span.start), columns(columns) {
+    column_groups = tokens <= p.most_short ? ceil_div(tokens * p.group, columns) : 0;
     runs = tokens <= p.most_short ? 0 : ceil_div(tokens, p.run_tokens);
     seen = tiles_seen(p, 0, tokens - 1);
     pieces = ceil_div(seen.end, piece_tiles(p)) - seen.begin / piece_tiles(p);
@@ -95,9 +97,9 @@ struct Sequence {
     const int length = piece_tiles(p), first = seen.begin / length;
     const Range tiles = {larger((first + own.begin) * length, seen.begin),
                          smaller((first + own.end) * length, seen.end)};
-    const int kv_head = query_tile / column_groups, first_column = query_tile % column_groups * p.columns;
-    return {span,  kv_head, first_column, p.chunk_tiles ? own.begin : part, p.chunk_tiles ? pieces : parts,
-            tiles, merge,   next};
+    const int kv_head = query_tile / column_groups, first_column = query_tile % column_groups * columns;
+    const int chunk = p.chunk_tiles ? own.begin : part, chunks = p.chunk_tiles ? pieces : parts;
+    return {span, kv_head, first_column, columns, chunk, chunks, tiles, merge, next};
   }
 };
 
@@ -175,10 +177,12 @@ NIBBLE_KERNEL(kThreads, 1) {
   const Range own = share(p.sequences, kWarps, warp);
   Totals* by_warp = reinterpret_cast<Totals*>(shared_memory());
   Totals all = {}, before;
+  int columns = p.columns;
 #pragma unroll 1
   for (int round = 0; round < 2; ++round) {
     Totals sums = {};
-    for (int index = own.begin + lane; index < own.end; index += kWarp) sums.add(Sequence(p, index).totals(p, all));
+    for (int index = own.begin + lane; index < own.end; index += kWarp)
+      sums.add(Sequence(p, index, columns).totals(p, all));
 #pragma unroll 1
     for (int distance = 1; distance < kWarp; distance *= 2) {
       const auto other = [&](auto sum) { return shuffle_xor(sum, distance); };
@@ -193,6 +197,8 @@ NIBBLE_KERNEL(kThreads, 1) {
       all.add(by_warp[other]);
     }
     sync_block();
+    // With these few pieces each has a block of its own either way, so the chunks stay the same. The rounds start anew.
+    if (columns == 16 && !p.whole && 2 * (all.pieces + all.query_tiles) <= p.blocks) columns = 8, all = {}, round = -1;
   }
 
   // Apart, no block has two tasks and each query tile is merged once at most, which is worth a quarter more keys and
@@ -200,7 +206,7 @@ NIBBLE_KERNEL(kThreads, 1) {
   const bool apart = all.query_tiles <= p.blocks &&
                      i64(all.most_pieces) * piece_cost(p) <= all.cost * 5 / (4 * p.blocks) + 2 * piece_cost(p);
   for (int index = own.begin; index < own.end; ++index) {
-    const Sequence sequence(p, index);
+    const Sequence sequence(p, index, columns);
     if (sequence.tokens == 0) continue;
     if (p.whole) {
       deal_whole(p, sequence, before, all, lane);

@@ -7,9 +7,9 @@
 namespace attention {
 
 // One block's share of one query tile's keys (decode_work.cuh). Block b begins with task b.
-struct DecodeTask {
+struct alignas(16) DecodeTask {
   RaggedSpan span;
-  int kv_head, first_column;
+  int kv_head, first_column, most_columns;
   int chunk, chunks;  // the task's first, and all of the query tile's; a block without work has none
   Range tiles;
   int merge;  // which counter and partial results the query tile's chunks meet in
@@ -24,6 +24,6 @@ struct QueryRun {
   int keys;
 };
 
-static_assert(sizeof(DecodeTask) == 48 && sizeof(QueryRun) == 32, "the host sizes the lists");
+static_assert(sizeof(DecodeTask) == 64 && sizeof(QueryRun) == 32, "the host sizes the lists");
 
 }  // namespace attention

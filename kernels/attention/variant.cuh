@@ -61,6 +61,8 @@ struct Variant {
 #ifdef FUSED
   static constexpr int kColumns = COLUMNS, kTokens = SEQUENCE_TOKENS;
   static constexpr bool kFused = FUSED, kFolded = FOLDED;
+  // A phase of the one-kernel step has registers to spare, and its latency holds up every block.
+  static constexpr bool kIsPhase = false;
   static constexpr int kTilesAtOnce = 1;
 #endif
 };

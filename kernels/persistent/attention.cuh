@@ -11,6 +11,7 @@ namespace attention {
 template <class Variant>
 class AttentionPhase {
   struct V : Variant {
+    static constexpr bool kIsPhase = true;
     static constexpr int kTilesAtOnce = 2;
   };
   static_assert(V::kFused && kBulkCopies<V> && kDecodeWarps == kWorkerWarps);

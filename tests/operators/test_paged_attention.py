@@ -58,6 +58,11 @@ def test_drafts_need_no_prefill(each_arch, form):
     assert kernels - CHECKS in ({"attention_prepare", "attention_decode"}, {"packed_append", "packed_decode"})
 
 
+def test_a_query_tile_is_halved_where_blocks_would_be_idle(each_arch):
+    """With one KV head and one tile of keys, even the emulator's four multiprocessors leave room for that."""
+    check(each_arch, [(100, 4)], [(60, 3)], attention=replace(LLAMA, heads=4, kv_heads=1))
+
+
 @each_form
 def test_mixed_steps(each_arch, form):
     session = check(each_arch, MIXED, [(0, 40)], SINGLE, padding=19, longest=0, **form)

@@ -1,8 +1,8 @@
 //! The plans that a program keeps, and the one from which it derives the next.
 //!
 //! Prompts have ever new lengths, and the plan of each takes a megabyte. Were those kept, a new plan would get memory
-//! that has long left the processor's caches, or that the system has yet to provide, and would take twice as long. So
-//! only the last few of the plans that have served once are kept, and the shapes of the others are remembered.
+//! that has long left the processor's caches, or that the system has yet to provide. So only the last few
+//! of the plans that have served once are kept, and the shapes of the others are remembered.
 
 use std::collections::VecDeque;
 use std::hash::BuildHasher;

@@ -11,7 +11,7 @@ use crate::strided::blocks;
 use crate::{Buffer, Call, Place, Planner, Tensor};
 
 /// Of a `DecodeTask` and a `QueryRun`.
-const TASK_BYTES: usize = 48;
+const TASK_BYTES: usize = 64;
 const RUN_BYTES: usize = 32;
 
 /// Makes the lists, or finds those of an earlier layer. `run_tokens` is what a block of the prefill kernel takes.
