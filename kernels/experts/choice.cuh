@@ -59,17 +59,30 @@ DEVICE u64 warp_largest(u64 key) {
   return u64(high) << 32 | warp_largest(key >> 32 == high ? u32(key) : 0u);
 }
 
+// The link to scores that are known to be there, though the reader may not have waited for them itself.
+struct Written {
+  template <class Load>
+  DEVICE static void receive(const void*, Load load) {
+    load([](const T* from) { return load_coherent(from); });
+  }
+};
+
 class Choice {
  public:
   int expert;  // of this lane's slot; the shared expert's index in lanes beyond the winners
 
-  DEVICE Choice(const Router& router, int token, int lane) : router_(router), token_(token), lane_(lane) {
+  // The `link` (common/link.cuh) brings the scores, and the shared expert's gate with them.
+  template <class Link = Written>
+  DEVICE Choice(const Router& router, int token, int lane, Link&& link = {})
+      : router_(router), token_(token), lane_(lane) {
     using Key = decltype(Keys::of(0, 0));
     T loaded[LANE_SCORES];
+    link.receive(router.scores, [&](auto&& read) {
 #pragma unroll
-    for (int i = 0; i < LANE_SCORES; ++i)
-      loaded[i] = load_coherent(router.scores + token * router.score_stride + smaller(index(i), router.experts - 1));
-    gate_ = router.shared_gate ? load_coherent(router.shared_gate + token * router.gate_stride) : T{};
+      for (int i = 0; i < LANE_SCORES; ++i)
+        loaded[i] = read(router.scores + token * router.score_stride + smaller(index(i), router.experts - 1));
+      gate_ = router.shared_gate ? read(router.shared_gate + token * router.gate_stride) : T{};
+    });
     Key keys[LANE_SCORES];
 #pragma unroll
     for (int i = 0; i < LANE_SCORES; ++i) {

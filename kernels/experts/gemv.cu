@@ -68,7 +68,7 @@ class Walk {
     left_ = turns_.slice.size() * kUnitBytes;
   }
 
-  DEVICE bool done() const { return job_ >= turns_.jobs; }
+  DEVICE bool done() const { return job_ >= turns_.jobs || !turns_.slice.size(); }
   DEVICE int stage_bytes() const { return smaller(Rings::kStageBytes, left_); }
 
   template <class Visit>
@@ -136,15 +136,10 @@ DEVICE void mix(const Params& p, Fixed& fixed, bool has_job, Job own, u32 output
   if (has_job) of_tile[fixed.places[own.slot] * kTilePairs] = outputs;
   sync_block();
   if (!has_job || own.slot > 0) return;
-  Mix<T> even, odd;
+  PairMix<T> mixed;
 #pragma unroll 4
-  for (int place = 0; place < p.router.slots(); ++place) {
-    even.add(fixed.shares[place], T{u16(of_tile[place * kTilePairs])});
-    odd.add(fixed.shares[place], T{u16(of_tile[place * kTilePairs] >> 16)});
-  }
-  const u32 low = even.result(p.residual, T{u16(residual)}).bits,
-            high = odd.result(p.residual, T{u16(residual >> 16)}).bits;
-  p.y[own.tile * kTilePairs + threadIdx.x % kTilePairs] = low | high << 16;
+  for (int place = 0; place < p.router.slots(); ++place) mixed.add(fixed.shares[place], of_tile[place * kTilePairs]);
+  p.y[own.tile * kTilePairs + threadIdx.x % kTilePairs] = mixed.result(p.residual, residual);
 }
 
 NIBBLE_KERNEL(kThreads, SHARES_SM ? 2 : 1) {
@@ -154,7 +149,8 @@ NIBBLE_KERNEL(kThreads, SHARES_SM ? 2 : 1) {
   const int first_job = blockIdx.x * p.block_jobs + smaller<int>(blockIdx.x, p.longer_ranges);
   const int jobs = smaller(p.block_jobs + (blockIdx.x < p.longer_ranges), slots * projection.tiles - first_job);
   const int slice = warp & (slices - 1);
-  const Turns turns = {warp >> p.slice_bits, kWarps >> p.slice_bits, jobs, share(projection.units, slices, slice)};
+  const Range units = slices == kMostSlices ? finest_slice(projection.units, slice) : share(projection.units, slices, slice);
+  const Turns turns = {warp >> p.slice_bits, kWarps >> p.slice_bits, jobs, units};
   Fixed& fixed = *reinterpret_cast<Fixed*>(pinned_shared_memory());
   Vector* x = reinterpret_cast<Vector*>(&fixed + 1);
   Float2* parts = reinterpret_cast<Float2*>(x + x_rows * projection.units * kUnitChunks);

@@ -92,7 +92,7 @@ NIBBLE_KERNEL(kWarps* kWarp, 1) {
   for (int output = blockIdx.y * kWarps + threadIdx.x / kWarp; group.rows && output < p.width;
        output += gridDim.y * kWarps) {
     const float gate = project(p, p.gate, group, output, lane);
-    const float y = kGated ? p.activation.of(gate, project(p, p.up, group, output, lane)) : p.activation.of(gate);
+    const float y = kHasGate ? p.activation.of(gate, project(p, p.up, group, output, lane)) : p.activation.of(gate);
     if (lane < group.rows) p.y[(group.first_row + lane) * p.y_stride + output] = from_float<T>(y);
   }
 }

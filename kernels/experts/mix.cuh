@@ -30,3 +30,16 @@ struct Mix {
     return from_float<T>(has_residual ? rounded<T>(total) + to_float(residual) : total);
   }
 };
+
+// The same for two neighbouring outputs of 16 bits.
+template <class T>
+struct PairMix {
+  Mix<T> even, odd;
+
+  DEVICE void add(float share, u32 outputs) { even.add(share, T{u16(outputs)}), odd.add(share, T{u16(outputs >> 16)}); }
+
+  DEVICE u32 result(bool has_residual, u32 residual) const {
+    const u32 low = even.result(has_residual, T{u16(residual)}).bits;
+    return low | u32(odd.result(has_residual, T{u16(residual >> 16)}).bits) << 16;
+  }
+};

@@ -32,11 +32,16 @@ struct Projection {
     return {scales ? scales[expert] : 1, bias ? bias[i64(expert) * tiles * kTilePairs + pair] : 0};
   }
 
+  // Before the activation.
+  DEVICE static Float2 linear(Float2 sums, Constants constants) {
+    return {fmaf(sums.x, constants.scale, low_of<T>(constants.bias)),
+            fmaf(sums.y, constants.scale, high_of<T>(constants.bias))};
+  }
+
   // The two outputs; or, with a gate, the one output in the low half.
   DEVICE u32 finish(Float2 sums, Constants constants) const {
-    const float even = fmaf(sums.x, constants.scale, low_of<T>(constants.bias));
-    const float odd = fmaf(sums.y, constants.scale, high_of<T>(constants.bias));
-    if constexpr (kGated) return from_float<T>(activation.of(even, odd)).bits;
+    const auto [even, odd] = linear(sums, constants);
+    if constexpr (kHasGate) return from_float<T>(activation.of(even, odd)).bits;
     return pack_pair<T>(activation.of(even), activation.of(odd));
   }
 };
@@ -50,4 +55,4 @@ template <>
 struct OutputsOf<true> {
   using Bits = u16;
 };
-using Outputs = OutputsOf<kGated>::Bits;
+using Outputs = OutputsOf<kHasGate>::Bits;

@@ -5,8 +5,9 @@
 
 #include "persistent/ring.cuh"
 
-// The n-th brief is about the n-th product, and the mixer that follows it.
-template <class Brief>
+// A queue from one warp to kReaders threads. The workers' n-th brief is about the n-th product, and the mixer that
+// follows it.
+template <class Brief, int kReaders = WORKERS>
 struct Briefs {
   // One is being written while the workers may still be at the mixer of the product before the present one.
   static constexpr int kCount = 3;
@@ -17,7 +18,7 @@ struct Briefs {
 
   // One thread does this, and all must meet before any use.
   DEVICE void open() {
-    for (int i = 0; i < kCount; ++i) barrier_init(written + i, kWarp), barrier_init(read + i, WORKERS);
+    for (int i = 0; i < kCount; ++i) barrier_init(written + i, kWarp), barrier_init(read + i, kReaders);
   }
 
   // All lanes of one warp call this, and through it `compose(brief)`.
@@ -29,7 +30,7 @@ struct Briefs {
     barrier_arrive(written + at.index);
   }
 
-  // The workers' side.
+  // The readers' side.
   DEVICE const Brief& await(Position at) {
     barrier_await(written + at.index, at.parity);
     return all[at.index];

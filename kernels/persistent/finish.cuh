@@ -12,11 +12,11 @@ constexpr int kFinisherWarps = 3, kFinishers = kFinisherWarps * kWarp;
 // The sums of each slice of a batch of tiles, in shared memory. Both sides count batches from the start of the launch.
 template <int kTokens>
 struct BatchSums {
-  static constexpr int kTiles = kTokens == 1 ? 12 : kTokens == 4 ? 6 : 4;
+  static constexpr int kTiles = kTokens == 1 ? 12 : kTokens == 4 ? 6 : 4, kPairs = kTiles * kTokens * 8;
 
   // By slice, by the even or odd row of a pair, and by (tile, token, pair). Were a pair's rows stored together, the
   // assembler would move them to and fro in the workers' loop.
-  float all[kMostSlices][2][kTiles * kTokens * 8];
+  float all[kMostSlices][2][kPairs];
   Barrier complete, taken;
 
   // One thread does this, and all must meet before any use.
@@ -34,10 +34,14 @@ struct BatchSums {
 
   // The finishers'.
   DEVICE void await(u32 batch) { barrier_await(&complete, batch % 2); }
-  DEVICE Float2 total(int index) const {
+  DEVICE const float* at(int slice, int index) const { return &all[slice][0][index]; }
+  DEVICE Float2 total(int index) const { return total<kMostSlices>(at(0, index)); }
+  // Of kSlices slices, from the one that `first` is `at`.
+  template <int kSlices>
+  DEVICE static Float2 total(const float* first) {
     Float2 total = {0, 0};
 #pragma unroll
-    for (const auto& slice : all) total = {total.x + slice[0][index], total.y + slice[1][index]};
+    for (int i = 0; i < kSlices; ++i) total = {total.x + first[2 * i * kPairs], total.y + first[(2 * i + 1) * kPairs]};
     return total;
   }
   DEVICE void give_back() { barrier_arrive(&taken); }
@@ -58,11 +62,15 @@ template <int kTokens, Gate kGate>
 class Finisher {
   using Sums = BatchSums<kTokens>;
   // The pairs of outputs that a thread has in a batch.
-  static constexpr int kPairs = ceil_div(Sums::kTiles * kTokens * 8, kFinishers);
+  static constexpr int kPairs = ceil_div(Sums::kPairs, kFinishers);
 
  public:
   DEVICE Finisher(Sums& sums, Exchange& exchange, int tokens, int thread)
       : sums_(sums), exchange_(exchange), tokens_(tokens), thread_(thread) {}
+
+  DEVICE const Sums& sums() const { return sums_; }
+  // The next batch's, which must be given back.
+  DEVICE Sums& await_sums() { return sums_.await(batches_++), sums_; }
 
   DEVICE void finish(const ProductRecord& p) {
     const Range tiles = p.own_tiles();
@@ -86,11 +94,11 @@ class Finisher {
       load_residuals();
       exchange_.complete(p.residual, has_gaps, load_residuals);
 
-      sums_.await(batches_++);
+      await_sums();
       u32 values[kPairs];
 #pragma unroll
       for (int i = 0; i < kPairs; ++i) {
-        const Float2 total = sums_.total(smaller(thread_ + i * kFinishers, Sums::kTiles * kTokens * 8 - 1));
+        const Float2 total = sums_.total(smaller(thread_ + i * kFinishers, Sums::kPairs - 1));
         const u32 biased = fma_pair<T>(pack_pair<T>(total.x, total.y), kOnes, pairs[i].addends.bias);
         values[i] = gated ? Epilogue<kGate, false, false>::after_bias(biased, 0)
                           : Epilogue<kNoGate, true, false>::after_bias(biased, pairs[i].addends.residual);

@@ -13,12 +13,11 @@
 #include "persistent/briefs.cuh"
 #include "persistent/group.cuh"
 #include "persistent/inputs.cuh"
+#include "persistent/pieces.cuh"
 
 // At most kTokens tokens, and kUnits units in a span. Without kHasNarrow no product is narrow.
 template <int kTokens, int kUnits, bool kHasNarrow>
 class ProductPhase {
-  static constexpr int kMostPieces = kBits == 8 ? 2 * kPiecesAtOnce : kPiecesAtOnce;  // of a span of a tile
-
   // So much of x leaves too few registers for the next span or a second tile.
   static constexpr bool kIsCramped = kTokens * kUnits > 32;
 
@@ -32,6 +31,10 @@ class ProductPhase {
 
  public:
   static constexpr int kSlotBytes = kWorkerWarps / kMostPieces * larger(kUnits, 4) * kUnitBytes;
+
+  // Two tiles at once hide the latency of each one's sums. The ring must hold them.
+  template <class R>
+  using Group = TileGroup<R, kIsCramped ? 1 : smaller(2, R::kSlots / kMostPieces)>;
 
   struct Shared {
     X spans[kWorkerWarps];
@@ -58,23 +61,31 @@ class ProductPhase {
       for (int tile = tiles.begin; tile < tiles.end; ++tile)
         if (elect_one()) prefetch_bulk(weights_of(tile), tile_bytes);
     } else if (widest <= kUnits) {
-      // Whole slices lie together, as do the tiles.
-      const int shift = Pieces<R>(widest).shift;
-      u32 bytes[kMostPieces];
-#pragma unroll
-      for (int i = 0; i < kMostPieces; ++i)
-        bytes[i] = (slice_start((i + 1) << shift) - slice_start(i << shift)) * kUnitBytes;
-      const u8* from = weights_of(tiles.begin);
-#pragma unroll 1
-      for (int tile = tiles.begin; tile < tiles.end; ++tile) {
-#pragma unroll
-        for (int i = 0; i < kMostPieces && i << shift < kWorkerWarps; from += bytes[i++])
-          filler.begin_paced(bytes[0]), filler.copy(0, from, bytes[i]), filler.end(bytes[i]);
-      }
+      fill_whole(filler, weights_of(tiles.begin), tiles.size());
     } else {
-      for (Range batch = batch_at(tiles.begin); batch.size(); batch = batch_at(batch.end))
-        for (int first = 0; first < widest; first += kUnits)
-          fill_spans(filler, weights_of(batch.begin), batch.size(), first);
+      for (Range batch = batch_at(tiles.begin); batch.size(); batch = batch_at(batch.end)) {
+        for (int first = 0; first < widest; first += kUnits) {
+          Pieces<R, kUnits>(widest - first).fill(filler, weights_of(batch.begin), batch.size(), units, [&](int warp) {
+            return span_of(warp, first);
+          });
+        }
+      }
+    }
+  }
+
+  // The same for `count` neighbouring tiles whose slices are one span. Those lie together.
+  template <class R>
+  DEVICE void fill_whole(Filler<R>& filler, const u8* from, int count) const {
+    const int shift = Pieces<R, kUnits>(widest).shift;
+    u32 bytes[kMostPieces];
+#pragma unroll
+    for (int i = 0; i < kMostPieces; ++i)
+      bytes[i] = (slice_start((i + 1) << shift) - slice_start(i << shift)) * kUnitBytes;
+#pragma unroll 1
+    for (; count > 0; --count) {
+#pragma unroll
+      for (int i = 0; i < kMostPieces && i << shift < kWorkerWarps; from += bytes[i++])
+        filler.begin_paced(bytes[0]), filler.copy(0, from, bytes[i]), filler.end(bytes[i]);
     }
   }
 
@@ -105,25 +116,6 @@ class ProductPhase {
   }
 
  private:
-  // How one span of one tile is cut into pieces, where the longest slice has `left` units from that span on. As many
-  // warps as fit a slot share a piece.
-  template <class R>
-  struct Pieces {
-    int warp_bytes, shift;  // a piece has 2^shift warps
-
-    DEVICE explicit Pieces(int left)
-        : warp_bytes(smaller(left, kUnits) * kUnitBytes), shift(fits(2) + fits(4) + fits(8)) {}
-
-   private:
-    DEVICE bool fits(int warps) const {
-      return warps * kUnits * kUnitBytes <= R::kSlotBytes || warps * warp_bytes <= R::kSlotBytes;
-    }
-  };
-
-  // Two tiles at once hide the latency of each one's sums. The ring must hold them.
-  template <class R>
-  using Group = TileGroup<R, kIsCramped ? 1 : smaller(2, R::kSlots / kMostPieces)>;
-
   DEVICE ProductPhase(const ProductRecord& record, Range own_tiles) : p(record), tiles(own_tiles) {}
 
   // Gets the first span of x, and multiplies the group by its first unit. Most of that work is to expand the weights,
@@ -194,35 +186,12 @@ class ProductPhase {
 
   template <class R>
   DEVICE Turn turn_at(int first, int warp) const {
-    const Pieces<R> pieces(widest - first);
+    const Pieces<R, kUnits> pieces(widest - first);
     const int own = warp >> pieces.shift, first_warp = own << pieces.shift;
     const int offset = widest <= kUnits ? (slice_start(warp) - slice_start(first_warp)) * kUnitBytes
                                         : (warp - first_warp) * pieces.warp_bytes;
     const Range span = span_of(warp, first);
     return {u8(kWorkerWarps >> pieces.shift), u8(own), u16(offset), u16(span.begin), u16(larger(span.size(), 0))};
-  }
-
-  // One span of each warp, for `count` tiles.
-  template <class R>
-  DEVICE void fill_spans(Filler<R>& filler, const u8* weights, int count, int first) const {
-    const Pieces<R> pieces(widest - first);
-    const int last = (1 << pieces.shift) - 1;
-    u32 offsets[kWorkerWarps], bytes[kWorkerWarps], totals[kWorkerWarps];
-#pragma unroll
-    for (int warp = 0; warp < kWorkerWarps; ++warp) {
-      const Range span = span_of(warp, first);
-      offsets[warp] = span.begin * kUnitBytes, bytes[warp] = span.size() * kUnitBytes;
-      totals[warp] = bytes[warp] + (warp & last ? totals[larger(warp - 1, 0)] : 0);
-    }
-#pragma unroll 1
-    for (; count > 0; --count, weights += u32(units * kUnitBytes)) {
-#pragma unroll
-      for (int warp = 0; warp < kWorkerWarps; ++warp) {
-        if ((warp & last) == 0) filler.begin_paced((last + 1) * pieces.warp_bytes);
-        filler.copy((warp & last) * pieces.warp_bytes, weights + offsets[warp], bytes[warp]);
-        if ((warp & last) == last) filler.end(totals[warp]);
-      }
-    }
   }
 
   DEVICE Range batch_at(int tile) const { return {tile, smaller(tile + Sums::kTiles, tiles.end)}; }

@@ -1,4 +1,4 @@
-// A product's entry in the table of step.cu. `linear/phase.rs` in nibble-ops writes it.
+// A product's entry in the table of step.cu. `persistent/record.rs` in nibble-ops writes it.
 #pragma once
 
 #include "linear/layout.cuh"
@@ -7,7 +7,8 @@
 enum Mixer { kNoMixer, kAttention, kDelta };
 
 // A narrow matrix (linear/narrow.cuh) is dense. Its blocks have no share in the next product, which takes the same x.
-enum Form { kPlain, kGated, kNarrow };
+// The experts' two projections (experts.cuh) follow one another.
+enum Form { kPlain, kGated, kNarrow, kExpertsUp, kExpertsDown };
 
 // Two lines of the constant cache, of which the workers need only the first.
 struct ProductRecord {

@@ -10,8 +10,8 @@
 // read their inputs, and a later one may use their scratch and their counters.
 //
 // Parameters: those of linear/layout.cuh; TOKENS, SPAN_UNITS and NARROW (product.cuh); ACTIVATION (finish.cuh);
-// PRODUCTS, ATTENTIONS and DELTAS, the lengths of the table's lists; with any ATTENTIONS, those of
-// attention/variant.cuh, or of packed/decode.cuh; with any DELTAS, those of hybrid/step_head.cuh; SHARED_BYTES, all
+// PRODUCTS, ATTENTIONS, DELTAS and ROUTINGS, the lengths of the table's lists; with any ATTENTIONS, those of
+// attention/variant.cuh, or of packed/decode.cuh; with any DELTAS, those of hybrid/step_head.cuh; with any ROUTINGS, those of experts.cuh; SHARED_BYTES, all
 // that there is.
 #define WORKERS 256
 
@@ -38,6 +38,11 @@ constexpr int kLargestPiece = Product::kSlotBytes;
 using Delta = delta::DeltaPhase;
 #endif
 
+#if ROUTINGS
+#include "persistent/experts.cuh"
+using Experts = ExpertPhases<Product, SPAN_UNITS>;
+#endif
+
 struct Params {
   u32* stamps;  // or null: [phase][block][had its inputs, was done], in nanoseconds
   ExchangeRecord exchange;
@@ -48,6 +53,9 @@ struct Params {
 #endif
 #if DELTAS
   Delta::Record deltas[DELTAS];
+#endif
+#if ROUTINGS
+  Routing routings[ROUTINGS];
 #endif
 };
 
@@ -74,6 +82,9 @@ struct Scratch {
   Briefs<Brief> briefs;
 #if ATTENTIONS
   Attention::Start starts[kWorkerWarps];
+#endif
+#if ROUTINGS
+  Experts::Choices choices;
 #endif
   u32 faulted;
 };
@@ -106,14 +117,22 @@ class Stamps {
 
 DEVICE int tokens_of(const Params& p) { return TOKENS == 1 ? 1 : p.tokens; }
 
-DEVICE void fill(const Params& p, Shared& shared) {
+DEVICE void fill(const Params& p, Shared& shared, [[maybe_unused]] Exchange& exchange) {
   Filler<Slots> filler(shared.ring);
 #if ATTENTIONS
   Attention::Start start;
 #endif
-  [[maybe_unused]] int attentions = 0, deltas = 0;
+  [[maybe_unused]] int attentions = 0, deltas = 0, routings = 0;
 #pragma unroll 1
-  for (const ProductRecord& product : p.products) {
+  for (int index = 0; index < PRODUCTS; ++index) {
+    const ProductRecord& product = p.products[index];
+#if ROUTINGS
+    if (product.form == kExpertsUp) {
+      Experts::fill(product, p.products[++index], p.routings[routings], filler, shared.scratch.choices, routings, exchange);
+      ++routings;
+      continue;
+    }
+#endif
     Product(product).fill(filler);
 #if ATTENTIONS
     if (product.then == kAttention && !shared.scratch.faulted)
@@ -141,6 +160,13 @@ DEVICE void work(const Params& p, Shared& shared, Exchange& exchange, int warp) 
   for (int index = 0; index < PRODUCTS; ++index, scratch.briefs.release(at), at.advance()) {
     const Brief& brief = scratch.briefs.await(at);
     const Mixer then = brief.product.record.then;
+#if ROUTINGS
+    if (brief.product.record.form == kExpertsDown) {
+      Experts::work(brief.product, worker, scratch.product, scratch.sums, exchange, [&] { stamps.has_inputs(); });
+      stamps.next_phase();
+      continue;
+    }
+#endif
     Product::work(brief.product, worker, scratch.product, scratch.sums, exchange, tokens_of(p),
                   [&] { stamps.has_inputs(); });
     if (!Product::is_narrow(brief.product.record)) stamps.next_phase();
@@ -186,6 +212,12 @@ DEVICE void look_ahead(const Params& p, int index) {
 #if DELTAS
   if (then == kDelta) preload(p.deltas[smaller(index * DELTAS / PRODUCTS + 3, DELTAS - 1)]);
 #endif
+#if ROUTINGS
+  if (p.products[index].form == kExpertsUp) {
+    preload(p.products[smaller(index + 13, PRODUCTS - 1)]);
+    preload(p.routings[smaller(index * ROUTINGS / PRODUCTS + 3, ROUTINGS - 1)]);
+  }
+#endif
 }
 
 DEVICE void finish(const Params& p, Shared& shared, Exchange& exchange, int warp) {
@@ -195,12 +227,23 @@ DEVICE void finish(const Params& p, Shared& shared, Exchange& exchange, int warp
   // These warps have time to spare, the last one most.
   Briefer briefer;
   const bool briefs = warp == kFinisherWarps - 1;
+  [[maybe_unused]] int routings = 0;
 #pragma unroll 1
   for (int index = -1; index < PRODUCTS; ++index) {
     if (briefs) briefer.write_next(p, shared.scratch.briefs, lane);
     if (index < 0) continue;
     if (warp == 1) look_ahead(p, index);
     const ProductRecord& product = p.products[index];
+#if ROUTINGS
+    if (product.form == kExpertsUp) {
+      // This waits only for the workers to be past the router.
+      if (briefs) briefer.write_next(p, shared.scratch.briefs, lane);
+      Experts::finish<Slots>(product, p.products[++index], p.routings[routings], finisher, shared.scratch.choices, routings,
+                             exchange, warp, [&] { stamps.is_done(), stamps.next_phase(); });
+      ++routings;
+      continue;
+    }
+#endif
     finisher.finish(product);
     if (!Product::is_narrow(product)) stamps.is_done(), stamps.next_phase();
     if (product.then != kNoMixer) stamps.next_phase();
@@ -219,6 +262,9 @@ NIBBLE_KERNEL(WORKERS + kWarp + kFinishers, 1) {
   if (threadIdx.x == WORKERS) {
     shared.scratch.sums.open();
     shared.scratch.briefs.open();
+#if ROUTINGS
+    shared.scratch.choices.open();
+#endif
     // Both sides of the ring must agree on this.
     shared.scratch.faulted = p.exchange.timed_out.fault->raised;
   }
@@ -230,7 +276,7 @@ NIBBLE_KERNEL(WORKERS + kWarp + kFinishers, 1) {
     work(p, shared, exchange, warp);
   } else {
     shrink_registers<88>();
-    warp == kWorkerWarps ? fill(p, shared) : finish(p, shared, exchange, warp - kWorkerWarps - 1);
+    warp == kWorkerWarps ? fill(p, shared, exchange) : finish(p, shared, exchange, warp - kWorkerWarps - 1);
   }
   exchange.report();
 }

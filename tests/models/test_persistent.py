@@ -78,6 +78,17 @@ def test_a_hybrids_export_has_the_chains_bits(nibble, export, name):
     check(nibble, export(name), 1, [1, 9, 1, 1])
 
 
+@pytest.mark.parametrize("name", ["tiny-moe", slow("tiny-gpt-oss"), "tiny-hybrid-moe"])
+def test_experts_have_the_chains_bits(nibble, seeded, name):
+    check(nibble, seeded(replace(SHAPES[name], context=1024)), 1, [1, 9, 1, 1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gptoss-int4-bf16", "qwen35wide-int4-fp16"])
+def test_an_export_with_experts_has_the_chains_bits(nibble, export, name):
+    check(nibble, export(name), 1, [1, 17, 1, 1])
+
+
 @pytest.fixture(scope="module")
 def packed(cli, tmp_path_factory):
     """`packed(folder, *flags)` is a copy with a compressed cache."""

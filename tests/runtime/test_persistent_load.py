@@ -16,6 +16,10 @@ pytestmark = pytest.mark.gpu
 
 DENSE = replace(SHAPES["qwen3-8b"], layers=4, vocab=4096, context=1024)
 HYBRID = replace(SHAPES["qwen3.5-4b"], layers=4, vocab=4096, context=1024)
+EXPERTS = {
+    name: replace(SHAPES[name], layers=layers, vocab=4096, context=1024, experts=(16, SHAPES[name].experts[1]))
+    for name, layers in {"qwen3-30b-a3b": 4, "gpt-oss-20b": 2, "qwen3.5-35b-a3b": 4}.items()
+}
 # One block takes the keys at first, and several later.
 CAPACITY = 700
 PRODUCTS = """
@@ -66,6 +70,11 @@ def test_20_000_steps(nibble, seeded, batch):
 @pytest.mark.parametrize(("shape", "batch", "count"), [(DENSE, 1, 4), (DENSE, 1, 8), (HYBRID, 1, 1), (HYBRID, 4, 1)])
 def test_drafts_and_hybrids(nibble, seeded, shape, batch, count):
     check(nibble, seeded(shape), batch, 2_000, count)
+
+
+@pytest.mark.parametrize("name", EXPERTS)
+def test_20_000_steps_with_experts(nibble, seeded, name):
+    check(nibble, seeded(EXPERTS[name]), 1, 20_000)
 
 
 def test_beside_products_on_another_stream(nibble, seeded):

@@ -86,13 +86,13 @@ pub(crate) fn find<L: Footprint>(
         });
         run.close(|buffer, length| outlives(buffer, members[length - 1]));
         let length = run.phases().len();
-        next = members[length - 1] + 1;
+        next = members[length.saturating_sub(1)] + 1;
         if length >= LEAST_PHASES {
             let last = next - 1;
             let merged = run.merge(target, scratch_of(last, nodes[last].0), |buffer| outlives(buffer, last));
             found.push(Found { nodes: start..=last, merged });
-        } else if let Some((node, reason)) = end.filter(|_| length > obstacle.0) {
-            obstacle = (length, node, reason);
+        } else if let Some((node, reason)) = end.filter(|_| members.len() > obstacle.0) {
+            obstacle = (members.len(), node, reason);
         }
     }
     let (_, node, reason) = obstacle;
@@ -117,11 +117,10 @@ pub(crate) fn apply(
     let (last, mut phases, mut in_place) = (*range.end(), Vec::new(), Vec::new());
     for index in range {
         let node = &*nodes[index];
-        if node.phase.is_none() {
-            continue;
-        }
+        let Some(phase) = &node.phase else { continue };
         let (kept, replaced) = node.templates.split_at(kept(node, &node.templates).len());
-        phases.extend(replaced.last().map(|main| PhaseOrigin { node: index, name: main.name, traffic: main.traffic }));
+        let timed = replaced[replaced.len() - phase.timed()..].iter();
+        phases.extend(timed.map(|main| PhaseOrigin { node: index, name: main.name, traffic: main.traffic }));
         in_place.extend(&node.in_place);
         let (buffers, templates, in_place) = (node.buffers.clone(), kept.to_vec(), node.in_place.clone());
         nodes[index] = Arc::new(PlannedNode { buffers, templates, in_place, ..PlannedNode::default() });

@@ -178,7 +178,7 @@ pub(super) fn phase_of(
         input: rows(q),
         residual: None,
         result: rows(problem.y),
-        narrow: None,
+        lead: None,
     })
 }
 

@@ -4,6 +4,7 @@ use anyhow::Result;
 
 use super::Step;
 use super::pack::{PackedMlp, PackedProjection};
+use super::phase::phase;
 use crate::linear::{MOST_SLICES, Packed, UNIT_INPUTS};
 use crate::{Call, Place, Planner, Target};
 
@@ -31,13 +32,19 @@ struct Shape {
 }
 
 impl Shape {
-    /// A block keeps `x_rows` of x, and takes its jobs in multiples of as many. `None` if x leaves no room for rings.
-    fn choose(target: &Target, matrix: &Packed, slots: usize, x_rows: usize) -> Option<Self> {
+    /// For the `down` projection a block keeps a row of x for each slot, and takes its jobs in multiples of as many. `None`
+    /// if x leaves no room for rings.
+    fn choose(target: &Target, matrix: &Packed, slots: usize, down: bool) -> Option<Self> {
+        let x_rows = if down { slots } else { 1 };
         let wanted = (slots * matrix.tiles()).div_ceil(target.multiprocessors).next_multiple_of(x_rows).min(MOST_JOBS);
         // In half units: a warp's turns, each of its slice and of about half a unit for its start and its end.
         let time = |&slices: &usize| (wanted * slices).div_ceil(WARPS) * (2 * matrix.units().div_ceil(slices) + 1);
-        let most_slices = if target.batch_invariant { 1 } else { MOST_SLICES.min(matrix.units()) };
-        let slices = (0..=most_slices.ilog2()).map(|bits| 1 << bits).min_by_key(time)?;
+        let slices = match (target.batch_invariant, down) {
+            (true, _) => 1,
+            // As in the one-kernel step.
+            (false, false) => MOST_SLICES,
+            (false, true) => (0..=MOST_SLICES.min(matrix.units()).ilog2()).map(|bits| 1 << bits).min_by_key(time)?,
+        };
         let x_bytes = x_rows * matrix.units() * UNIT_INPUTS * 2;
         RINGS.into_iter().find_map(|(depth, stage_units)| {
             let rings = WARPS * depth * stage_units * matrix.layout.unit_bytes();
@@ -52,8 +59,8 @@ impl Gemv {
     /// `None` if the step has more than one token, or its experts are too wide.
     pub fn choose(target: &Target, mlp: &PackedMlp, step: &Step) -> Option<Self> {
         let slots = (step.tokens == 1).then_some(step.router.slots())?;
-        let up = Shape::choose(target, &mlp.up.matrix, slots, 1)?;
-        Some(Self { up, down: Shape::choose(target, &mlp.down.matrix, slots, slots)? })
+        let up = Shape::choose(target, &mlp.up.matrix, slots, false)?;
+        Some(Self { up, down: Shape::choose(target, &mlp.down.matrix, slots, true)? })
     }
 
     pub fn plan(self, planner: &mut Planner<'_>, mlp: &PackedMlp, step: &Step) -> Result<()> {
@@ -94,6 +101,7 @@ impl Gemv {
         };
         planner.launch(Call { releases_after_wait: true, ..call(&mlp.up, self.up, false, step.x.0, inner) });
         planner.launch(Call { early_reads: router.buffers(), ..call(&mlp.down, self.down, true, inner, step.y) });
+        planner.offer(|_| phase(target, mlp, step, inner, [self.up.slices, self.down.slices]));
         Ok(())
     }
 }

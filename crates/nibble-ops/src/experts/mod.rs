@@ -5,6 +5,7 @@ mod gemv;
 mod general;
 mod grouped;
 mod pack;
+mod phase;
 mod router;
 
 use anyhow::{Context, Result, ensure};
@@ -152,7 +153,7 @@ impl Epilogue {
             ExpertActivation::Swiglu { limit_after: false, .. } => "kSwiglu",
             ExpertActivation::Swiglu { limit_after: true, .. } => "kSwigluLimitAfter",
         };
-        kernel.with("FUNCTION", function).with("GATED", u8::from(self.gated))
+        kernel.with("FUNCTION", function).with("HAS_GATE", u8::from(self.gated))
     }
 
     fn append(self, call: Call) -> Call {

@@ -24,7 +24,7 @@ pub(super) struct PackedProjection {
     pub experts: usize,
     bias: Option<Place>,
     scales: Option<Place>,
-    epilogue: Epilogue,
+    pub epilogue: Epilogue,
 }
 
 /// Experts that the file stores together, as the one or two parts whose rows take turns in their packed matrices.
@@ -98,7 +98,11 @@ impl PackedProjection {
     }
 
     pub fn append(&self, call: Call) -> Call {
-        call.nested("projection", |call| {
+        self.append_as("projection", call)
+    }
+
+    pub fn append_as(&self, name: &'static str, call: Call) -> Call {
+        call.nested(name, |call| {
             let call = call.reads("weights", self.matrix.place()).reads("bias", self.bias).reads("scales", self.scales);
             let call = self.epilogue.append(call);
             call.int("tiles", self.matrix.tiles()).int("units", self.matrix.units()).int("k", self.matrix.k)

@@ -72,6 +72,13 @@ impl Router {
         self.form.count
     }
 
+    /// Where the scores are, if the choice and the shares need no other buffer.
+    pub fn scores_alone(&self) -> Option<Place> {
+        let (scores, _) = self.scores;
+        let has_gate = self.shared_gate.is_none_or(|(gate, _)| gate.buffer == scores.buffer);
+        (has_gate && self.given_weights.is_none()).then_some(scores)
+    }
+
     pub fn buffers(&self) -> Vec<Buffer> {
         [Some(self.scores), self.given_weights, self.shared_gate]
             .into_iter()

@@ -171,7 +171,7 @@ fn launch(layer: &DeltaLayer, planner: &mut Planner<'_>, values: &Values, sizes:
             input,
             residual: None,
             result,
-            narrow: None,
+            lead: None,
         };
         (count <= persistent::MOST_TOKENS && mixed == z && a == b).then_some(phase)
     });

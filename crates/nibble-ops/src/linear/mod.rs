@@ -227,7 +227,6 @@ impl LinearOp {
             0 => Some((x, x_stride)),
             _ => given.aligned_rows().filter(|_| planner.launched() == launched + 1),
         };
-        let is_plain = one_launch.is_some() && kept.is_none();
         let mut side = side.and_then(|(Matrix { weights, bias }, y)| {
             Some(Product { weights, bias, y: y.place?, width: weights.rows, ..product })
         });
@@ -253,9 +252,9 @@ impl LinearOp {
         let nothing_between = self.node.follows_product && loaded.gain.is_some() == fused_gain.is_some();
         let neighbours = [previous.filter(|_| nothing_between), next];
         planner.launch(gemv.call(target, &product, side.as_ref(), fused_gain, neighbours));
-        if let Some((x, x_stride)) = unnormalized.filter(|_| is_plain) {
+        if let Some((x, x_stride)) = unnormalized.filter(|_| one_launch.is_some()) {
             planner.offer(|_| {
-                Product { x, x_stride, ..product }.phase(target, gain, side.as_ref(), gemv.blocks, 1 + apart)
+                Product { x, x_stride, normalized: kept, ..product }.phase(target, gain, side.as_ref(), gemv.blocks, 1 + apart)
             });
         }
         Ok(())

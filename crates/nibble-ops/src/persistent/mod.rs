@@ -1,11 +1,14 @@
 //! The one-kernel step, `kernels/persistent/step.cu`. An operator offers a [`Phase`] beside its launches, and a [`Run`]
 //! of those becomes one launch.
 
+mod record;
 mod run;
 
 use nibble_device::KernelSpec;
 
+pub(crate) use self::record::{Dealing, Form, ProductRecord};
 pub use self::run::{Merged, Run};
+use crate::linear::{MOST_SLICES, Packed};
 use crate::{Buffer, Call, Place};
 
 /// The most tokens in such a step.
@@ -14,6 +17,25 @@ pub(crate) const MOST_TOKENS: usize = 8;
 /// The token count that the kernel is compiled for.
 pub(crate) fn token_class(tokens: usize) -> usize {
     if tokens == 1 { 1 } else { tokens.next_power_of_two().max(4) }
+}
+
+/// The units in the longest slice of K, or `None` if no phase takes such a product. Dense weights are left to the chain,
+/// which reads them as fast.
+pub(crate) fn widest_slice(weights: &Packed, tokens: usize, is_whole: bool) -> Option<usize> {
+    // A norm and a narrow matrix need a warp's whole slice of x at once. Longer slices would leave too few registers, or
+    // too few slots in the ring.
+    let most_whole_units = match (weights.layout.bits, tokens) {
+        (8, _) => 4,
+        (_, 5..) => 5,
+        _ => 6,
+    };
+    let widest = weights.units().div_ceil(MOST_SLICES);
+    let is_served = tokens <= MOST_TOKENS
+        && !weights.layout.is_dense()
+        && weights.k.is_multiple_of(8)
+        && weights.units() <= u16::MAX.into()
+        && (!is_whole || widest <= most_whole_units);
+    is_served.then_some(widest)
 }
 
 const SOURCE: &str = "persistent/step.cu";
@@ -37,17 +59,26 @@ pub struct Phase {
     /// Another tensor that it can wait for.
     pub(crate) residual: Option<Buffer>,
     pub(crate) result: Rows,
-    /// The record and the result of a narrow product beside this one.
-    pub(crate) narrow: Option<(Call, Rows)>,
+    /// The record and the result of a product that comes first: a narrow one, or the experts' up projection.
+    pub(crate) lead: Option<(Call, Rows)>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Kind {
     /// With the units in its longest slice of K, whether it takes those at once, and the kernel's name for its gate.
     Product {
         widest: usize,
         is_whole: bool,
         gate: Option<&'static str>,
+        /// Where its launches have x after any norm.
+        normalized: Option<Place>,
+        /// What it does not write as its launches do, so that only experts right after it may read that.
+        for_experts: [Option<Buffer>; 2],
+    },
+    /// Two products. `widest` is that of the first, which takes its slices at once.
+    Experts {
+        widest: usize,
+        routing: Box<Routing>,
     },
     /// With its scratch for partial results, and the bytes of that; and all that decides how its work is dealt.
     Attention {
@@ -56,6 +87,13 @@ pub(crate) enum Kind {
         sizes: [usize; 3],
     },
     Delta,
+}
+
+/// The experts' `Routing` of `kernels/persistent/experts.cuh`, and their x.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Routing {
+    pub record: Call,
+    pub x: Place,
 }
 
 /// A row of 16-bit values for each token.
@@ -75,9 +113,32 @@ impl Phase {
         matches!(self.kind, Kind::Product { .. })
     }
 
-    /// Its entries in the kernel's table, each with its result.
+    /// How many of its last launches the profile times as phases.
+    pub fn timed(&self) -> usize {
+        1 + usize::from(self.routing().is_some())
+    }
+
+    fn is_mixer(&self) -> bool {
+        matches!(self.kind, Kind::Attention { .. } | Kind::Delta)
+    }
+
+    fn routing(&self) -> Option<&Routing> {
+        if let Kind::Experts { routing, .. } = &self.kind { Some(routing) } else { None }
+    }
+
+    fn for_experts(&self) -> impl Iterator<Item = Buffer> {
+        let buffers = if let Kind::Product { for_experts, .. } = self.kind { for_experts } else { [None; 2] };
+        buffers.into_iter().flatten()
+    }
+
+    /// Its entries in the kernel's list of its kind, each with its result.
     fn records(&self) -> impl Iterator<Item = (&Call, Rows)> {
-        self.narrow.iter().map(|(record, result)| (record, *result)).chain([(&self.record, self.result)])
+        self.lead.iter().map(|(record, result)| (record, *result)).chain([(&self.record, self.result)])
+    }
+
+    /// All that it has in the table.
+    fn entries(&self) -> impl Iterator<Item = &Call> {
+        self.records().map(|(record, _)| record).chain(self.routing().map(|routing| &routing.record))
     }
 
     fn result(&self) -> Buffer {
@@ -90,6 +151,6 @@ impl Phase {
 
     /// Every buffer that it names, and whether it writes that.
     fn buffers(&self) -> impl Iterator<Item = (Buffer, bool)> {
-        self.records().flat_map(|(record, _)| record.buffers())
+        self.entries().flat_map(Call::buffers).chain(self.for_experts().map(|buffer| (buffer, true)))
     }
 }

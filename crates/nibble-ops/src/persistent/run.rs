@@ -6,7 +6,7 @@ use nibble_device::KernelSpec;
 use nibble_device::table::MAX_PARAMS;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Kind, Phase, Rows, SOURCE, token_class};
+use super::{Kind, Phase, ProductRecord, Rows, SOURCE, token_class};
 use crate::{Arg, Buffer, Call, Field, Params, Place, Target};
 
 /// Eight warps of workers, and four that help them.
@@ -15,7 +15,7 @@ const THREADS: usize = 384;
 const USUAL_SPAN_UNITS: usize = 4;
 const ALIGNMENT: usize = 256;
 
-/// It begins with a product, and no two mixers (phases that are no products) are neighbours.
+/// It begins with a product, and every phase of another kind follows one.
 #[derive(Default)]
 pub struct Run<'a> {
     phases: Vec<&'a Phase>,
@@ -53,12 +53,16 @@ impl<'a> Run<'a> {
     }
 
     fn check(&self, last: &Phase, phase: &Phase) -> Result<(), &'static str> {
-        /// Room for the table's head, and for a mixer and a product that may have to follow.
+        /// Room for the table's head, and for a mixer and a product, or for experts, that may have to follow.
         const SPARE_BYTES: usize = 1024;
         let follows = match phase.kind {
             Kind::Product { .. } => phase.input == last.result,
             _ => last.is_product() && phase.input.place.buffer == last.result(),
         };
+        let has_x = |x| matches!(last.kind, Kind::Product { normalized, .. } if normalized == Some(x));
+        if phase.routing().is_some_and(|routing| !has_x(routing.x)) {
+            return Err("does not have the input of its router");
+        }
         if !follows || phase.tokens != last.tokens {
             return Err("does not take the result of the node before it");
         }
@@ -71,12 +75,14 @@ impl<'a> Run<'a> {
         }
         let alike = self.phases.iter().rev().find(|other| discriminant(other) == discriminant(phase));
         let gates = || self.phases.iter().rev().filter_map(|other| gate(other));
+        let routings = || self.phases.iter().rev().filter_map(|other| other.routing());
         if alike.is_some_and(|other| other.record.kernel != phase.record.kernel)
+            || phase.routing().zip(routings().next()).is_some_and(|(own, other)| own.record.kernel != other.record.kernel)
             || gate(phase).zip(gates().next()).is_some_and(|(own, other)| own != other)
         {
             return Err("has another form than those before it");
         }
-        let is_full = self.table_bytes + SPARE_BYTES > MAX_PARAMS && last.is_product() && phase.is_product();
+        let is_full = self.table_bytes + SPARE_BYTES > MAX_PARAMS && !last.is_mixer() && phase.is_product();
         if is_full { Err("does not fit the kernel's table") } else { Ok(()) }
     }
 
@@ -89,10 +95,14 @@ impl<'a> Run<'a> {
         !named.any(|buffer| self.written.contains(&buffer)) && !written.any(|buffer| self.named.contains(&buffer))
     }
 
-    /// Drops the last phases, until one is a product and no mixer's result `outlives` the run, given by its length.
+    /// Drops the last phases, until each mixer and each router has its reader in the run, and nothing that only such a
+    /// reader can have `outlives` the run, given by its length. No phase may be left.
     pub fn close(&mut self, outlives: impl Fn(Buffer, usize) -> bool) {
         let is_misfit = |phases: &[&Phase], index: usize| {
-            !phases[index].is_product() && (index + 1 == phases.len() || outlives(phases[index].result(), phases.len()))
+            let (phase, next) = (phases[index], phases.get(index + 1));
+            let has_experts = next.is_some_and(|next| next.routing().is_some());
+            phase.is_mixer() && (next.is_none() || outlives(phase.result(), phases.len()))
+                || phase.for_experts().any(|buffer| !has_experts || outlives(buffer, phases.len()))
         };
         while let Some(index) = (0..self.phases.len()).find(|&index| is_misfit(&self.phases, index)) {
             self.phases.truncate(index);
@@ -102,7 +112,9 @@ impl<'a> Run<'a> {
     /// The launches of a closed run. All that its phases hand to one another lies in `scratch`.
     pub fn merge(&self, target: &Target, scratch: Buffer, outlives: impl Fn(Buffer) -> bool) -> Merged {
         let (mut moved, mut exchange_bytes) = (FxHashMap::default(), 0);
-        for (_, result) in self.phases[..self.phases.len() - 1].iter().flat_map(|phase| phase.records()) {
+        let last_result = self.phases.last().map(|phase| phase.result);
+        let results = self.phases.iter().flat_map(|phase| phase.records()).map(|(_, result)| result);
+        for result in results.filter(|&result| Some(result) != last_result) {
             moved.insert(result.place.buffer, exchange_bytes);
             exchange_bytes += (self.phases[0].tokens * result.width * 2).next_multiple_of(ALIGNMENT);
         }
@@ -133,13 +145,17 @@ impl<'a> Run<'a> {
             let of_kind = self.phases.iter().enumerate().filter(|(_, phase)| discriminant(phase) == kind);
             let records = of_kind.flat_map(|(index, phase)| phase.records().map(move |record| (index, phase, record)));
             step = step.array(first_name, records, |call, name, (index, phase, (record, Rows { place, .. }))| {
-                let next = self.phases.get(index + 1).filter(|_| place == phase.result.place);
+                let is_lead = place != phase.result.place;
+                let next = self.phases.get(index + 1).filter(|_| !is_lead);
                 let is_copied = moved.contains_key(&place.buffer) && outlives(place.buffer);
                 // Some fields depend on the record's neighbours.
-                let complete = |field: &Field| match (field.name, phase.kind) {
+                let complete = |field: &Field| match (field.name, &phase.kind) {
+                    (name, Kind::Experts { .. }) if is_lead && ProductRecord::INPUT_FIELDS.contains(&name) => {
+                        relocate(self.phases[index - 1].record.argument(name).expect("a router is a product"))
+                    }
                     ("then", _) => Arg::I32(next.map_or(0, |next| discriminant(next) as i32)),
                     ("copy", _) => Arg::Pointer { place: is_copied.then_some(place), written: true, align: 16 },
-                    ("as_before", Kind::Attention { lengths, sizes, .. }) => {
+                    ("as_before", &Kind::Attention { lengths, sizes, .. }) => {
                         Arg::I32((dealing.replace(Some((lengths, sizes))) == Some((lengths, sizes))).into())
                     }
                     _ => relocate(&field.arg),
@@ -149,6 +165,9 @@ impl<'a> Run<'a> {
                 })
             });
         }
+        step = step.array("routings[0]", self.routings(), |call, name, record| {
+            call.nested(name, |call| record.args.iter().fold(call, |call, field| call.arg(field.name, relocate(&field.arg))))
+        });
         let vectors = exchange_bytes / 16;
         let blocks = vectors.div_ceil(2048).min(2 * target.multiprocessors);
         let clear = Call::new(KernelSpec::new("persistent/clear.cu", "decode_step_clear"), [blocks, 1, 1], 512)
@@ -158,9 +177,13 @@ impl<'a> Run<'a> {
         Merged { calls: [clear, step], scratch_bytes }
     }
 
+    fn routings(&self) -> impl Iterator<Item = &Call> {
+        self.phases.iter().filter_map(|phase| Some(&phase.routing()?.record))
+    }
+
     fn kernel(&self, target: &Target) -> KernelSpec {
         let span_units = self.phases.iter().map(|phase| match phase.kind {
-            Kind::Product { widest, is_whole: true, .. } => widest,
+            Kind::Product { widest, is_whole: true, .. } | Kind::Experts { widest, .. } => widest,
             Kind::Product { widest, .. } => widest.min(USUAL_SPAN_UNITS),
             _ => 0,
         });
@@ -168,7 +191,7 @@ impl<'a> Run<'a> {
             .with("TOKENS", token_class(self.phases[0].tokens))
             .with("SPAN_UNITS", span_units.max().unwrap_or(1))
             .with("ACTIVATION", self.phases.iter().find_map(|phase| gate(phase)).unwrap_or("kSilu"))
-            .with("NARROW", self.phases.iter().any(|phase| phase.narrow.is_some()))
+            .with("NARROW", self.phases.iter().any(|phase| phase.is_product() && phase.lead.is_some()))
             .with("SHARED_BYTES", target.shared_per_block);
         for (kind, count) in ["PRODUCTS", "ATTENTIONS", "DELTAS"].into_iter().enumerate() {
             let mut of_kind = self.phases.iter().filter(|phase| discriminant(phase) == kind).peekable();
@@ -177,17 +200,18 @@ impl<'a> Run<'a> {
             kernel.defines.extend(own.filter(|(name, _)| kind == 0 || *name != "ELEMENT").cloned());
             kernel = kernel.with(count, of_kind.flat_map(|phase| phase.records()).count());
         }
-        kernel
+        kernel.defines.extend(self.routings().take(1).flat_map(|record| record.kernel.defines.clone()));
+        kernel.with("ROUTINGS", self.routings().count())
     }
 }
 
 const TIMED_OUT: &str = "block {value} of the one-kernel step has waited for the others in vain; the option \
     persistent=0 runs without that kernel";
 
-/// The number of its `Mixer` in `kernels/persistent/record.cuh`, which is 0 for a product.
+/// The number of its `Mixer` in `kernels/persistent/record.cuh`, which is 0 for products.
 fn discriminant(phase: &Phase) -> usize {
     match phase.kind {
-        Kind::Product { .. } => 0,
+        Kind::Product { .. } | Kind::Experts { .. } => 0,
         Kind::Attention { .. } => 1,
         Kind::Delta => 2,
     }
@@ -202,10 +226,10 @@ fn is_tensor(buffer: Buffer) -> bool {
 }
 
 fn record_bytes(phase: &Phase) -> usize {
-    let bytes = |(record, _): (&Call, Rows)| {
+    let bytes = |record: &Call| {
         let mut params = Params::default();
         record.args.iter().for_each(|field| _ = params.push(&field.arg));
         params.finish().len()
     };
-    phase.records().map(bytes).sum()
+    phase.entries().map(bytes).sum()
 }

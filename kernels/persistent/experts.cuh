@@ -1,0 +1,244 @@
+// The experts of one token as two phases, with the order of sums and the roundings of experts/gemv.cu. The product
+// before them is their router.
+//
+// Parameters: those of experts/choice.cuh and experts/projection.cuh; SLOTS, the token's experts; DOWN_SLICES, into
+// which the down projection cuts an expert's K.
+//
+//   filler      polls the scores and chooses, then requests those experts' weights for both phases
+//   workers     up: an ordinary product of the router's x, whose tiles are those of all slots in turn
+//               down: a warp takes one slice of one slot in each round, so a tile's sums stay in its block
+//   finishers   learn the choice from the filler. They apply the activation, and then mix the slots' outputs
+#pragma once
+
+#include "experts/choice.cuh"
+#include "experts/mix.cuh"
+#include "experts/projection.cuh"
+#include "persistent/product.cuh"
+
+// What the two `ProductRecord`s lack. They have no weights and no bias.
+struct Routing {
+  Router router;
+  Projection up, down;
+};
+
+struct Chosen {
+  int experts[kWarp];  // by slot
+};
+
+// `Product` is that of a single token, with kUnits units in a span.
+template <class Product, int kUnits>
+class ExpertPhases {
+  static constexpr int kSlots = SLOTS, kSlices = DOWN_SLICES;
+  static constexpr int kRounds = ceil_div(kSlots * kSlices, kWorkerWarps);
+
+  using Incoming = Arriving<1, kUnits>;
+  using Sums = BatchSums<1>;
+  template <class R>
+  using Group = typename Product::template Group<R>;
+
+ public:
+  using Choices = Briefs<Chosen, kFinishers>;
+
+  // `layer` counts the launch's earlier routings.
+  template <class R>
+  DEVICE static void fill(const ProductRecord& up, const ProductRecord& down, const Routing& routing,
+                          Filler<R>& filler, Choices& choices, u32 layer, Exchange& exchange) {
+    const int lane = threadIdx.x % kWarp;
+    if (routing.router.shared_gate) prefetch_shared(routing, routing.up), prefetch_shared(routing, routing.down);
+    const int expert = Choice(routing.router, 0, lane, exchange).expert;
+    choices.write(position_of(layer), [&](Chosen& chosen) { chosen.experts[lane] = expert; });
+
+    const Product product(up);
+    const Range own = up.own_tiles();
+    const int tiles = routing.up.tiles;
+#pragma unroll 1
+    for (int slot = u32(own.begin) / tiles; slot * tiles < own.end && slot < kSlots; ++slot) {
+      const int begin = larger(own.begin - slot * tiles, 0), end = smaller(own.end - slot * tiles, tiles);
+      product.fill_whole(filler, routing.up.unit_at(shuffle(expert, slot), begin, 0), end - begin);
+    }
+    fill_down(routing.down, down.own_tiles(), filler, expert);
+  }
+
+  // The workers' part of the down projection. It calls `has_inputs` whenever a span of x is there.
+  template <class R, class HasInputs>
+  DEVICE static void work(const typename Product::Brief& brief, Worker<R>& worker, typename Product::Shared& shared,
+                          Sums& sums, Exchange& exchange, HasInputs has_inputs) {
+    static_assert(kRounds * Group<R>::kMost <= Sums::kTiles);
+    const T* const rows = brief.record.x;
+    const Range tiles = brief.tiles;
+    const int k = brief.record.k, units = ceil_div<u32>(k, kUnitInputs), warp = worker.warp, lane = worker.lane;
+    const auto inputs_of = [&](Pass pass) {
+      return typename Incoming::Span(rows + pass.slot(warp) * k, 0, k, pass.span(warp), 1, lane);
+    };
+    auto& x = shared.spans[warp];
+#pragma unroll 1
+    for (int tile = tiles.begin; tile < tiles.end; tile += Group<R>::kMost) {
+      Incoming incoming;
+      sums.await_room(worker.batches);
+      incoming.request(inputs_of({units}));
+#pragma unroll 1
+      for (Pass pass = {units}; pass.exists(); pass = pass.next()) {
+        const Turn turn = pass.template turn<R>(warp);
+        const int place = pass.round * Group<R>::kMost;
+        Group<R> group;
+        group.open(worker, turn, tiles.end - tile, x.fragments(lane));
+        if (pass.first > 0) group.resume(worker, sums, place);
+        incoming.complete(exchange, rows, inputs_of(pass));
+        has_inputs();
+        x.take(incoming, lane);
+        incoming.request(inputs_of(pass.next()));
+        group.finish(worker, turn, sums, place, false);
+      }
+      sums.hand_over(), ++worker.batches;
+    }
+  }
+
+  // The finishers' part of both phases. It calls `is_done` after each.
+  template <class R, class Finisher, class IsDone>
+  DEVICE static void finish(const ProductRecord& up, const ProductRecord& down, const Routing& routing,
+                            Finisher& finisher, Choices& choices, u32 layer, Exchange& exchange,
+                            int warp, IsDone is_done) {
+    const int lane = threadIdx.x % kWarp, expert = choices.await(position_of(layer)).experts[lane];
+    // The warps that mix have until the first sums come to work out the shares.
+    const bool mixes = warp < smaller(Group<R>::kMost, down.own_tiles().size());
+    const Portion portion = mixes ? in_order(Choice(routing.router, 0, lane), lane) : Portion{};
+    finish_up(up, routing.up, finisher, expert, warp * kWarp + lane);
+    is_done();
+    finish_down<Group<R>::kMost>(down, routing.down, finisher, portion, exchange, warp, lane);
+    is_done();
+    choices.release(position_of(layer));
+  }
+
+ private:
+  // One span of one round of the down projection. After the last comes one in which no warp has any units.
+  struct Pass {
+    int units, round = 0, first = 0;  // of an expert's tile; and the span's first in its slice
+
+    DEVICE bool exists() const { return round < kRounds; }
+    DEVICE int left() const { return ceil_div<u32>(units, kSlices) - first; }
+    DEVICE Pass next() const { return left() > kUnits ? Pass{units, round, first + kUnits} : Pass{units, round + 1}; }
+
+    DEVICE int slot(int warp) const { return u32(round * kWorkerWarps + warp) / kSlices; }
+    DEVICE Range span(int warp) const {
+      const Range slice = share(units, kSlices, u32(warp) % kSlices);
+      const int begin = slice.begin + first;
+      return {begin, slot(warp) < kSlots ? smaller(begin + kUnits, slice.end) : begin};
+    }
+
+    template <class R>
+    DEVICE Turn turn(int warp) const {
+      const Pieces<R, kUnits> pieces(left());
+      const int own = warp >> pieces.shift, offset = (warp - (own << pieces.shift)) * pieces.warp_bytes;
+      return {u8(kWorkerWarps >> pieces.shift), u8(own), u16(offset), 0, u16(span(warp).size())};
+    }
+  };
+
+  DEVICE static Choices::Position position_of(u32 layer) {
+    return {int(layer % Choices::kCount), layer / Choices::kCount % 2};
+  }
+
+  // What one expert adds to the token's output.
+  struct Portion {
+    int slot, expert;
+    float share;
+  };
+
+  // Lane i gets the portion that is added i-th.
+  DEVICE static Portion in_order(const Choice& choice, int lane) {
+    const int place = choice.place();
+    int slot = 0;
+#pragma unroll
+    for (int i = 1; i < kSlots; ++i) slot = shuffle(place, i) == lane ? i : slot;
+    return {slot, shuffle(choice.expert, slot), shuffle(choice.share(), slot)};
+  }
+
+  // The shared expert's weights do not depend on the routing, so memory can work on them meanwhile.
+  DEVICE static void prefetch_shared(const Routing& routing, const Projection& projection) {
+    const Range units = share(projection.tiles * projection.units, gridDim.x, blockIdx.x);
+    if (elect_one() && units.size())
+      prefetch_bulk(projection.unit_at(routing.router.experts, 0, units.begin), units.size() * kUnitBytes);
+  }
+
+  template <class R>
+  DEVICE static void fill_down(const Projection& down, Range tiles, Filler<R>& filler, int expert) {
+    const int first_unit = expert * down.tiles * down.units;
+#pragma unroll 1
+    for (int tile = tiles.begin; tile < tiles.end; tile += Group<R>::kMost) {
+      const int count = smaller(Group<R>::kMost, tiles.end - tile);
+#pragma unroll 1
+      for (Pass pass = {down.units}; pass.exists(); pass = pass.next()) {
+        Pieces<R, kUnits>(pass.left()).fill(filler, down.unit_at(0, tile, 0), count, down.units, [&](int warp) {
+          const int first = shuffle(first_unit, pass.slot(warp));
+          const Range span = pass.span(warp);
+          return Range{first + span.begin, first + span.end};
+        });
+      }
+    }
+  }
+
+  // A thread has one pair of rows in a batch.
+  template <class Finisher>
+  DEVICE static void finish_up(const ProductRecord& p, const Projection& up, Finisher& finisher, int expert,
+                               int thread) {
+    static_assert(Sums::kTiles * kTilePairs == kFinishers);
+    const Range tiles = p.own_tiles();
+    const u32 slot_pairs = up.tiles * kTilePairs, end = tiles.end * kTilePairs;
+#pragma unroll 1
+    for (int first = tiles.begin; first < tiles.end; first += Sums::kTiles) {
+      const u32 own = first * kTilePairs + thread, pair = smaller(own, end - 1);
+      const Constants constants = up.constants(shuffle(expert, pair / slot_pairs), pair % slot_pairs);
+      Sums& sums = finisher.await_sums();
+      const u32 outputs = up.finish(sums.total(thread), constants);
+      if constexpr (kHasGate) {
+        if (own < end) Exchange::send(p.y + own, T{u16(outputs)});
+      } else {
+        if (own < end) Exchange::send(reinterpret_cast<u32*>(p.y) + own, outputs);
+      }
+      sums.give_back();
+    }
+  }
+
+  // A batch has kTiles tiles, and a warp takes one. Each group of 8 lanes finishes every fourth portion's pairs.
+  template <int kTiles, class Finisher>
+  DEVICE static void finish_down(const ProductRecord& p, const Projection& down, Finisher& finisher, Portion portion,
+                                 Exchange& exchange, int warp, int lane) {
+    constexpr int kGroups = kWarp / kTilePairs, kOwn = ceil_div(kSlots, kGroups);
+    const Range tiles = p.own_tiles();
+#pragma unroll 1
+    for (int first = tiles.begin; first < tiles.end; first += kTiles) {
+      const int tile = smaller(warp, smaller(kTiles, tiles.end - first) - 1);
+      const bool sends = tile == warp && lane < kTilePairs;
+      const int index = tile * kTilePairs + lane % kTilePairs, pair = first * kTilePairs + index;
+      const float* parts[kOwn];
+      Constants constants[kOwn];
+#pragma unroll
+      for (int i = 0; i < kOwn; ++i) {
+        const int place = smaller(i * kGroups + lane / kTilePairs, kSlots - 1);
+        // A round's sums follow those of the one before, like further tiles.
+        const u32 task = shuffle(portion.slot, place) * kSlices;
+        parts[i] = finisher.sums().at(task % kWorkerWarps, task / kWorkerWarps * kTiles * kTilePairs + index);
+        constants[i] = down.constants(shuffle(portion.expert, place), pair);
+      }
+      u32 residual = 0;
+      exchange.receive(p.residual, [&](auto& read) { residual = p.residual ? read(p.residual + pair) : 0; });
+
+      Sums& sums = finisher.await_sums();
+      u32 outputs[kOwn];
+#pragma unroll
+      for (int i = 0; i < kOwn; ++i) {
+        const auto [even, odd] = Projection::linear(Sums::total<kSlices>(parts[i]), constants[i]);
+        outputs[i] = pack_pair<T>(even, odd);
+      }
+      PairMix<T> mix;
+#pragma unroll
+      for (int place = 0; place < kSlots; ++place) {
+        const int holder = place % kGroups * kTilePairs + lane % kTilePairs;
+        mix.add(shuffle(portion.share, place), shuffle(outputs[place / kGroups], holder));
+      }
+      const u32 y = mix.result(p.residual, residual);
+      if (sends) Exchange::send(reinterpret_cast<u32*>(p.y) + pair, y);
+      if (sends && p.copy) Exchange::send(reinterpret_cast<u32*>(p.copy) + pair, y);
+      sums.give_back();
+    }
+  }
+};

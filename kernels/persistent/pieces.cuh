@@ -1,0 +1,45 @@
+// How one span of one tile is cut into pieces of the ring. Each worker warp has up to kUnits units in a span.
+#pragma once
+
+#include "linear/layout.cuh"
+#include "persistent/ring.cuh"
+
+constexpr int kMostPieces = kBits == 8 ? 2 * kPiecesAtOnce : kPiecesAtOnce;
+
+// As many warps as fit a slot share a piece.
+template <class R, int kUnits>
+struct Pieces {
+  int warp_bytes, shift;  // a piece has 2^shift warps
+
+  // The longest slice has `left` units from that span on.
+  DEVICE explicit Pieces(int left)
+      : warp_bytes(smaller(left, kUnits) * kUnitBytes), shift(fits(2) + fits(4) + fits(8)) {}
+
+  // Requests the span of `count` tiles of `tile_units` each. `span_of(warp)` gives a warp's units in the first of them,
+  // counted from `weights`.
+  template <class SpanOf>
+  DEVICE void fill(Filler<R>& filler, const u8* weights, int count, int tile_units, SpanOf span_of) const {
+    const int last = (1 << shift) - 1;
+    u32 offsets[kWorkerWarps], bytes[kWorkerWarps], totals[kWorkerWarps];
+#pragma unroll
+    for (int warp = 0; warp < kWorkerWarps; ++warp) {
+      const Range span = span_of(warp);
+      offsets[warp] = u32(span.begin) * kUnitBytes, bytes[warp] = span.size() * kUnitBytes;
+      totals[warp] = bytes[warp] + (warp & last ? totals[larger(warp - 1, 0)] : 0);
+    }
+#pragma unroll 1
+    for (; count > 0; --count, weights += u32(tile_units * kUnitBytes)) {
+#pragma unroll
+      for (int warp = 0; warp < kWorkerWarps; ++warp) {
+        if ((warp & last) == 0) filler.begin_paced((last + 1) * warp_bytes);
+        filler.copy((warp & last) * warp_bytes, weights + offsets[warp], bytes[warp]);
+        if ((warp & last) == last) filler.end(totals[warp]);
+      }
+    }
+  }
+
+ private:
+  DEVICE bool fits(int warps) const {
+    return warps * kUnits * kUnitBytes <= R::kSlotBytes || warps * warp_bytes <= R::kSlotBytes;
+  }
+};
