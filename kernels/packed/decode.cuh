@@ -137,9 +137,24 @@ DEVICE void finish(const Params& p, const Cursor<Variant>& at, const Shared& sha
   }
 }
 
-// All kThreads threads of a block that has work call this. `link` is as in common/link.cuh.
+// The packed rows of the cursor's chunk. The exact rows take the last chunk about as long as two tiles of those, so
+// where the kernel itself cuts the chunks, it does that by strips and leaves the last one fewer.
+template <class V>
+DEVICE Range packed_rows(const Params& p, const Cursor<V>& at) {
+  const int end = packed_end(p, at);
+  if constexpr (kHasRecent && !kIsPaged<V>) {
+    const int first = at.seen.begin * kKeys, strips = ceil_div<u32>(larger(end - first, 0), kStrip);
+    const Range own = share(strips + 2 * kStreamers, at.chunks, at.chunk);
+    return {first + own.begin * kStrip, smaller(first + own.end * kStrip, end)};
+  }
+  return {at.tiles.begin * kKeys, smaller(at.tiles.end * kKeys, end)};
+}
+
+// All kThreads threads of a block that has work call this. `link` is as in common/link.cuh. A phase may have the warp's
+// first strip of exact rows of the first chunk at hand.
 template <class Link>
-DEVICE void decode(const Params& p, Shared& shared, Cursor<Variant>& at, Link& link, int warp, int lane) {
+DEVICE void decode(const Params& p, Shared& shared, Cursor<Variant>& at, Link& link, int warp, int lane,
+                   LoadedStrip at_hand = {}) {
   // In a phase, more would queue ahead of the queries.
   constexpr int kEarlyStrips = kSame<Link, BetweenLaunches> ? kStages : 1;
   const auto fill_tables = [&](int thread, int threads) {
@@ -153,10 +168,13 @@ DEVICE void decode(const Params& p, Shared& shared, Cursor<Variant>& at, Link& l
     // What follows from the lane is worked out anew in each part, so that it holds no registers through the others.
     lane = opaque(lane) & (kWarp - 1);
     ExactPass<kHasRecent> exact(p, at, shared.newest);
-    if constexpr (kSame<Link, BetweenLaunches>) exact.prefetch();
-    exact.request(warp, lane);
-    const int end = warp < kStreamers ? smaller(at.tiles.end * kKeys, packed_end(p, at)) : 0;
-    const Range rows = {at.tiles.begin * kKeys + warp * kStrip, end};
+    if constexpr (kSame<Link, BetweenLaunches>) {
+      exact.prefetch(), exact.load_ahead(warp, lane);
+    } else {
+      exact.take_ahead(at_hand, kSendsStrips && first, warp), at_hand = {};
+    }
+    exact.request();
+    const Range all = packed_rows(p, at), rows = {all.begin + warp * kStrip, warp < kStreamers ? all.end : 0};
     Ring ring(p.problem, at, rows, own.stages, lane);
     ring.fill(p.problem, at, kEarlyStrips);
     // The last two warps are the last to get a head to prepare.

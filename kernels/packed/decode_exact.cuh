@@ -34,8 +34,8 @@ DEVICE Range exact_strip(int strip) {
 }
 DEVICE int strip_of(int position) { return (position + kExactStrip - kFirst) / kExactStrip - 1; }
 
-// A strip as it comes from memory. Lane 4 g + t has every fourth vector of the keys of rows g and g + 8, from vector t
-// on, and its pieces of the values of rows t + 4 half and t + 4 half + 8.
+// A strip as it comes from memory. It is four runs of four rows. Lane 4 g + t has every fourth vector, from vector t on,
+// of the keys of half g / 4 of run g % 4; and its pieces of the values of run t.
 struct LoadedStrip {
   // Whether a warp has the registers for all of it. Its parts are the keys (0) and the halves of the values (1 and 2).
   static constexpr bool kFits = kPadded <= 128;
@@ -43,14 +43,13 @@ struct LoadedStrip {
   Vector keys[2][kKeyVectors];
   Pack<u32, kValueCodes / 2> values[2][2][kValuePieces];
 
-  DEVICE static int key_row(int odd, int lane) { return lane / 4 + 8 * odd; }
-  DEVICE static int value_row(int half, int odd, int lane) { return lane % 4 + 4 * half + 8 * odd; }
+  DEVICE static int key_row(int odd, int lane) { return value_row(lane / 16, odd, lane / 4); }
+  DEVICE static int value_row(int half, int odd, int lane) { return lane % 4 * 4 + 2 * half + odd; }
   DEVICE static bool has(Range parts, int part) { return part >= parts.begin && part < parts.end; }
 
-  // `rows` gives the row at a position.
+  // `rows` gives the row at a position, of which `first` is the strip's first.
   template <class Rows>
-  DEVICE void load(Rows rows, int strip, Range parts, int lane) {
-    const int first = exact_strip(strip).begin;
+  DEVICE void load(Rows rows, int first, Range parts, int lane) {
 #pragma unroll
     for (int odd = 0; odd < 2; ++odd) {
       if (!has(parts, 0)) continue;
@@ -67,6 +66,9 @@ struct LoadedStrip {
     }
   }
 };
+
+// Whether a phase gets each warp's first strip through the step's ring. A run then lies together in the exact rows.
+constexpr bool kSendsStrips = kHasRecent && LoadedStrip::kFits && kRingRows % 4 == 0;
 
 // The same as the left operands of its products.
 struct ExactStrip {

@@ -19,24 +19,50 @@ struct Newest<true> {
   Rotated unpacked[2][kWarp];  // the step's key and value, by lane
 };
 
+// The strips of a query tile's exact rows, after the first rows.
+struct ExactStrips {
+  Range held;  // the positions that any column sees exactly
+
+  DEVICE ExactStrips(const Params& p, const Cursor<Variant>& at) {
+    const Range earliest = visible_to(p, at, 0);
+    held = {larger(larger(earliest.end - kRecent, earliest.begin), kFirst), packed_end(p, at) + kRecent};
+  }
+
+  // That of the last column.
+  DEVICE int own() const { return strip_of(held.end - 1); }
+
+  // The first that falls to a warp. It has none unless this is before `own`.
+  DEVICE int first_of(int warp) const {
+    const u32 oldest = strip_of(held.begin);
+    return oldest + (warp + kStreamers - oldest % kStreamers) % kStreamers;
+  }
+};
+
 // One warp's way through a chunk's exact rows: only the last chunk has any. All warps call all of its methods.
 template <bool kExact>
 class ExactPass {
  public:
   DEVICE ExactPass(const Params& p, const Cursor<Variant>& at, Newest<kExact>& newest)
-      : p_(p), at_(at), newest_(newest) {}
+      : p_(p), at_(at), newest_(newest), strips_(p, at) {}
 
   // Asks for the rows in L2. In a phase the filler has done so.
   DEVICE void prefetch() const {
     if (is_due()) rows().prefetch();
   }
 
-  // Before the ring is filled. It waits for none of its loads.
-  DEVICE void request(int warp, int lane) {
+  // One of these two comes first. They wait for no loads.
+  DEVICE void load_ahead(int warp, int lane) {
     // Left undefined, the strip would keep its registers through the packed rows of the chunk before.
-    ahead_ = {}, strip_ = first_strip(warp);
-    is_ahead_ = LoadedStrip::kFits && is_due() && warp < kStreamers && strip_ < own_strip();
-    if (is_ahead_) load(ahead_, strip_, held(), all_parts(), lane);
+    take_ahead({}, LoadedStrip::kFits, warp);
+    if (is_ahead_) load(ahead_, strip_, strips_.held, all_parts(), lane);
+  }
+  DEVICE void take_ahead(const LoadedStrip& strip, bool exists, int warp) {
+    ahead_ = strip, strip_ = strips_.first_of(warp);
+    is_ahead_ = exists && is_due() && warp < kStreamers && strip_ < strips_.own();
+  }
+
+  // Before the ring is filled.
+  DEVICE void request() {
     if (!kFused || !is_due()) return;
     newest_.staged.request(rows(), at_.span.start);
     only_change_ = rows().only_change();
@@ -51,11 +77,11 @@ class ExactPass {
   DEVICE void add_to(State& state, int warp, int lane) const {
     if (is_ahead_) {
       ExactStrip rows;
-      rows.take(ahead_, strip_, held(), all_parts(), lane);
+      rows.take(ahead_, strip_, strips_.held, all_parts(), lane);
       state.add_exact(p_.scoring, rows, strip_, false, [](int) {});
     }
     if (!is_due() || warp >= kStreamers) return;
-    const int last = own_strip(), first_own = larger(strip_of(visible_to(p_, at_, 0).end - 1), 0);
+    const int last = strips_.own(), first_own = larger(strip_of(visible_to(p_, at_, 0).end - 1), 0);
     // What the warp takes after the strips that fall to it by their numbers.
     const Range extra = warp == kStreamers - 1   ? Range{kFirstRows, 0}
                         : warp == kStreamers - 2 ? Range{first_own, last + 1}
@@ -65,14 +91,14 @@ class ExactPass {
     while (dealt < last || next_extra < extra.end) {
       const bool is_extra = dealt >= last;
       const int strip = is_extra ? next_extra++ : dealt;
-      const Range good = strip == kFirstRows ? Range{0, smaller(held().end, kFirst)} : held();
+      const Range good = strip == kFirstRows ? Range{0, smaller(strips_.held.end, kFirst)} : strips_.held;
       ExactStrip rows;
       state.add_exact(p_.scoring, rows, strip, is_extra, [&](int part) {
         if (LoadedStrip::kFits && part > 0) return;
         const Range parts = LoadedStrip::kFits ? all_parts() : Range{part, part + 1};
         LoadedStrip loaded;
         if (kFused && is_extra) {
-          loaded.load([&](int position) -> const ExactRow& { return newest_.staged[position]; }, strip, parts, lane);
+          loaded.load([&](int position) -> const ExactRow& { return newest_.staged[position]; }, exact_strip(strip).begin, parts, lane);
         } else {
           load(loaded, strip, good, parts, lane);
         }
@@ -116,26 +142,13 @@ class ExactPass {
     const auto row = [&](int position) -> const ExactRow& {
       return kFused ? all.in_ring(position) : all[smaller(position, good.end - 1)];
     };
-    to.load(row, strip, parts, lane);
-  }
-
-  // The positions after the first rows that any column sees exactly.
-  DEVICE Range held() const {
-    const Range earliest = visible_to(p_, at_, 0);
-    return {larger(larger(earliest.end - kRecent, earliest.begin), kFirst), packed_end(p_, at_) + kRecent};
-  }
-
-  // Of the last column.
-  DEVICE int own_strip() const { return strip_of(held().end - 1); }
-
-  DEVICE int first_strip(int warp) const {
-    const u32 oldest = strip_of(held().begin);
-    return oldest + (warp + kStreamers - oldest % kStreamers) % kStreamers;
+    to.load(row, exact_strip(strip).begin, parts, lane);
   }
 
   const Params& p_;
   const Cursor<Variant>& at_;
   Newest<kExact>& newest_;
+  ExactStrips strips_;
   LoadedStrip ahead_;
   int strip_;
   bool is_ahead_;
@@ -148,7 +161,9 @@ class ExactPass<false> {
   template <bool kExact>
   DEVICE ExactPass(const Params&, const Cursor<Variant>&, Newest<kExact>&) {}
   DEVICE void prefetch() const {}
-  DEVICE void request(int, int) {}
+  DEVICE void load_ahead(int, int) {}
+  DEVICE void take_ahead(const LoadedStrip&, bool, int) {}
+  DEVICE void request() {}
   DEVICE void await() const {}
   DEVICE void add_to(State&, int, int) const {}
   DEVICE void append(int, int) const {}

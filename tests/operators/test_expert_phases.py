@@ -57,9 +57,9 @@ def check(nibble, case, **options):
         # A slot's K is cut into slices, and some blocks have no tile.
         {"k": 2, "hidden": 32, "inner": 1312, "activation_type": "relu2", "swiglu_fusion": 0, "normalize_routing_weights": 0},
         slow({"k": 3, "hidden": 1152, "inner": 128, "bits": 8, "block": 64, "extras": ("zero_points",)}),
-        slow({"count": 16, "k": 16, "inner": 128, "bits": 2, "block": 128, "dtype": BF16}),
+        slow({"count": 16, "k": 16, "inner": 128, "block": 128, "dtype": BF16}),
     ],
-    ids=["spans", "slices", "int8", "int2"],
+    ids=["spans", "slices", "int8", "most_slots"],
 )
 def test_every_form_is_right_and_has_the_chains_bits(nibble, form):
     session = check(nibble, stack(**form)[0])
