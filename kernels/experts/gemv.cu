@@ -149,7 +149,8 @@ NIBBLE_KERNEL(kThreads, SHARES_SM ? 2 : 1) {
   const int first_job = blockIdx.x * p.block_jobs + smaller<int>(blockIdx.x, p.longer_ranges);
   const int jobs = smaller(p.block_jobs + (blockIdx.x < p.longer_ranges), slots * projection.tiles - first_job);
   const int slice = warp & (slices - 1);
-  const Range units = slices == kMostSlices ? finest_slice(projection.units, slice) : share(projection.units, slices, slice);
+  const Range units =
+      slices == kMostSlices ? finest_slice(projection.units, slice) : share(projection.units, slices, slice);
   const Turns turns = {warp >> p.slice_bits, kWarps >> p.slice_bits, jobs, units};
   Fixed& fixed = *reinterpret_cast<Fixed*>(pinned_shared_memory());
   Vector* x = reinterpret_cast<Vector*>(&fixed + 1);

@@ -14,6 +14,8 @@ enum Gate { kNoGate, kSilu, kGelu, kGeluTanh };
 struct Addends {
   u32 bias, residual;
 };
+// A pair of -0. Adding it changes no value, so it can stand for an absent addend and save a branch.
+constexpr u32 kNothing = 0x80008000;
 
 // Where a product's outputs go, and what happens to them on the way. With kOddWidth the last pair of a row is half.
 template <Gate kGate_, bool kResidual_, bool kOddWidth_>
@@ -41,6 +43,11 @@ struct Epilogue {
     u32 both = pack_pair<T>(sums.x, sums.y);
     if (bias) both = fma_pair<T>(both, kOnes, addends.bias);
     return after_bias(both, addends.residual);
+  }
+
+  // The same from the rounded sums, where an absent addend is `kNothing`.
+  DEVICE static u32 of_rounded(u32 both, Addends addends) {
+    return after_bias(fma_pair<T>(both, kOnes, addends.bias), addends.residual);
   }
 
   DEVICE static u32 after_bias(u32 both, u32 residual) {

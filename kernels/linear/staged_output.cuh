@@ -81,8 +81,6 @@ class WayOut {
     const int vector = thread % kRowVectors, pair = piece.first_tile * 8 + vector * 4;
     const int tokens = piece.end_token - piece.first_token;
     if (pair >= out.pairs()) return;
-    // Adding -0 changes nothing, and saves a branch for each pair.
-    constexpr u32 kNothing = 0x80008000;
     u32 bias[4];
 #pragma unroll
     for (int w = 0; w < 4; ++w) bias[w] = out.bias ? out.bias[pair + w] : kNothing;
@@ -102,7 +100,7 @@ class WayOut {
         Vector values = tile_[smaller(token, kTokens - 1)][place(token, vector)];
 #pragma unroll
         for (int w = 0; w < 4; ++w)
-          values.word[w] = Output::after_bias(fma_pair<T>(values.word[w], kOnes, bias[w]), residuals[i].word[w]);
+          values.word[w] = Output::of_rounded(values.word[w], {bias[w], residuals[i].word[w]});
         if constexpr (Output::kGate == kNoGate) {
           store_if(token < tokens, reinterpret_cast<Vector*>(to), values);
         } else {

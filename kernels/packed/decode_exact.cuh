@@ -34,8 +34,8 @@ DEVICE Range exact_strip(int strip) {
 }
 DEVICE int strip_of(int position) { return (position + kExactStrip - kFirst) / kExactStrip - 1; }
 
-// A strip as it comes from memory. It is four runs of four rows. Lane 4 g + t has every fourth vector, from vector t on,
-// of the keys of half g / 4 of run g % 4; and its pieces of the values of run t.
+// A strip as it comes from memory. It is four runs of four rows. Lane 4 g + t has every fourth vector, from vector t
+// on, of the keys of half g / 4 of run g % 4; and its pieces of the values of run t.
 struct LoadedStrip {
   // Whether a warp has the registers for all of it. Its parts are the keys (0) and the halves of the values (1 and 2).
   static constexpr bool kFits = kPadded <= 128;

@@ -98,7 +98,8 @@ class ExactPass {
         const Range parts = LoadedStrip::kFits ? all_parts() : Range{part, part + 1};
         LoadedStrip loaded;
         if (kFused && is_extra) {
-          loaded.load([&](int position) -> const ExactRow& { return newest_.staged[position]; }, exact_strip(strip).begin, parts, lane);
+          loaded.load([&](int position) -> const ExactRow& { return newest_.staged[position]; },
+                      exact_strip(strip).begin, parts, lane);
         } else {
           load(loaded, strip, good, parts, lane);
         }

@@ -213,7 +213,8 @@ class State {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const float exponent = scoring.capped(scores[2 * i + set] * kRootOfPadded) * scoring.to_exponent;
-        exponents[i] = u32(positions.begin + LoadedStrip::key_row(i, 4 * g_) - begin) < u32(count) ? exponent : masked();
+        exponents[i] =
+            u32(positions.begin + LoadedStrip::key_row(i, 4 * g_) - begin) < u32(count) ? exponent : masked();
       }
       raise(weights[set], set, exponents, scales, fmaxf(exponents[0], exponents[1]));
     }

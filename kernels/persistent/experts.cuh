@@ -41,8 +41,8 @@ class ExpertPhases {
 
   // `layer` counts the launch's earlier routings.
   template <class R>
-  DEVICE static void fill(const ProductRecord& up, const ProductRecord& down, const Routing& routing,
-                          Filler<R>& filler, Choices& choices, u32 layer, Exchange& exchange) {
+  DEVICE static void fill(const ProductRecord& up, const ProductRecord& down, const Routing& routing, Filler<R>& filler,
+                          Choices& choices, u32 layer, Exchange& exchange) {
     const int lane = threadIdx.x % kWarp;
     if (routing.router.shared_gate) prefetch_shared(routing, routing.up), prefetch_shared(routing, routing.down);
     const int expert = Choice(routing.router, 0, lane, exchange).expert;
@@ -96,8 +96,8 @@ class ExpertPhases {
   // The finishers' part of both phases. It calls `is_done` after each.
   template <class R, class Finisher, class IsDone>
   DEVICE static void finish(const ProductRecord& up, const ProductRecord& down, const Routing& routing,
-                            Finisher& finisher, Choices& choices, u32 layer, Exchange& exchange,
-                            int warp, IsDone is_done) {
+                            Finisher& finisher, Choices& choices, u32 layer, Exchange& exchange, int warp,
+                            IsDone is_done) {
     const int lane = threadIdx.x % kWarp, expert = choices.await(position_of(layer)).experts[lane];
     // The warps that mix have until the first sums come to work out the shares.
     const bool mixes = warp < smaller(Group<R>::kMost, down.own_tiles().size());

@@ -99,9 +99,9 @@ class Finisher {
 #pragma unroll
       for (int i = 0; i < kPairs; ++i) {
         const Float2 total = sums_.total(smaller(thread_ + i * kFinishers, Sums::kPairs - 1));
-        const u32 biased = fma_pair<T>(pack_pair<T>(total.x, total.y), kOnes, pairs[i].addends.bias);
-        values[i] = gated ? Epilogue<kGate, false, false>::after_bias(biased, 0)
-                          : Epilogue<kNoGate, true, false>::after_bias(biased, pairs[i].addends.residual);
+        const u32 both = pack_pair<T>(total.x, total.y);
+        values[i] = gated ? Epilogue<kGate, false, false>::of_rounded(both, pairs[i].addends)
+                          : Epilogue<kNoGate, true, false>::of_rounded(both, pairs[i].addends);
       }
       const auto send = [&](auto place) {
 #pragma unroll
@@ -129,8 +129,6 @@ class Finisher {
     const u32 index = thread_ + i * kFinishers;
     const int tile = index / (8 * kTokens), token = index / 8 % kTokens, pair = (tiles.begin + tile) * 8 + index % 8;
     const int column = p.form == kGated ? pair : 2 * pair;
-    // Adding -0 changes no value.
-    constexpr u32 kNothing = 0x80008000;
     if (tile >= smaller(tiles.size(), Sums::kTiles) || token >= tokens_ || column >= p.width)
       return {nullptr, nullptr, {kNothing, kNothing}};
     return {p.y + (token * p.width + column),

@@ -1,7 +1,7 @@
 // Decode attention on a packed cache (packed/decode.cuh) as a phase, for one token a sequence.
 //
-// Its packed rows do not pass through the ring as pieces: each warp copies its own, in short runs that spread them over the
-// banks. So a block with work borrows slots of the ring, and keeps there all that the launch has in shared memory.
+// Its packed rows do not pass through the ring as pieces: each warp copies its own, in short runs that spread them over
+// the banks. So a block with work borrows slots of the ring, and keeps there all that the launch has in shared memory.
 // Before that, each warp gets its first strip of exact rows in a piece, and takes it into registers.
 #pragma once
 
@@ -19,7 +19,9 @@ class PackedPhase {
   DEVICE static int run_offset(u32 run) { return run * (kRunBytes + 128) + run % 2 * 64 + run / 2 * 16; }
 
   template <class R>
-  static constexpr int kPieceWarps = R::kSlotBytes >= 4 * kStripBytes ? 4 : R::kSlotBytes >= 2 * kStripBytes ? 2 : 1;
+  static constexpr int kPieceWarps = R::kSlotBytes >= 4 * kStripBytes   ? 4
+                                     : R::kSlotBytes >= 2 * kStripBytes ? 2
+                                                                        : 1;
 
   DEVICE static bool has_strips(const Cursor<Variant>& at) { return kSendsStrips && at.chunk + 1 == at.chunks; }
 

@@ -11,8 +11,8 @@
 //
 // Parameters: those of linear/layout.cuh; TOKENS, SPAN_UNITS and NARROW (product.cuh); ACTIVATION (finish.cuh);
 // PRODUCTS, ATTENTIONS, DELTAS and ROUTINGS, the lengths of the table's lists; with any ATTENTIONS, those of
-// attention/variant.cuh, or of packed/decode.cuh; with any DELTAS, those of hybrid/step_head.cuh; with any ROUTINGS, those of experts.cuh; SHARED_BYTES, all
-// that there is.
+// attention/variant.cuh, or of packed/decode.cuh; with any DELTAS, those of hybrid/step_head.cuh; with any ROUTINGS,
+// those of experts.cuh; SHARED_BYTES, all that there is.
 #define WORKERS 256
 
 #include "persistent/product.cuh"
@@ -128,7 +128,8 @@ DEVICE void fill(const Params& p, Shared& shared, [[maybe_unused]] Exchange& exc
     const ProductRecord& product = p.products[index];
 #if ROUTINGS
     if (product.form == kExpertsUp) {
-      Experts::fill(product, p.products[++index], p.routings[routings], filler, shared.scratch.choices, routings, exchange);
+      Experts::fill(product, p.products[++index], p.routings[routings], filler, shared.scratch.choices, routings,
+                    exchange);
       ++routings;
       continue;
     }
@@ -238,8 +239,8 @@ DEVICE void finish(const Params& p, Shared& shared, Exchange& exchange, int warp
     if (product.form == kExpertsUp) {
       // This waits only for the workers to be past the router.
       if (briefs) briefer.write_next(p, shared.scratch.briefs, lane);
-      Experts::finish<Slots>(product, p.products[++index], p.routings[routings], finisher, shared.scratch.choices, routings,
-                             exchange, warp, [&] { stamps.is_done(), stamps.next_phase(); });
+      Experts::finish<Slots>(product, p.products[++index], p.routings[routings], finisher, shared.scratch.choices,
+                             routings, exchange, warp, [&] { stamps.is_done(), stamps.next_phase(); });
       ++routings;
       continue;
     }

@@ -52,12 +52,12 @@ def test_options_change_no_bits(each_arch, seeded, name, batch, prompt):
 
 
 @pytest.mark.parametrize("name", EACH_TINY)
-def test_a_layer_decodes_in_six_launches(each_arch, seeded, name):
+def test_a_layer_takes_six_launches_of_the_chain(each_arch, seeded, name):
     """Three for attention, and the router, the up and the down projection. A shared expert costs none."""
 
     def launches(layers):
         folder = seeded(replace(TINY[name], layers=layers))
-        session = each_arch.open(folder)
+        session = each_arch.open(folder, persistent=0)
         generation = Generation(session, folder, Style.FIXED)
         generation.step(tokens(1, 1))
         before = session.launches()

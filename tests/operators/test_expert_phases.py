@@ -29,7 +29,16 @@ def stack(bits=4, block=32, router_bits=None, **form):
         mixer.name, mixer.input[:2] = f"experts{layer}", [inputs, scores]
         nodes += [
             node("SimplifiedLayerNormalization", [x, gain], [inputs], name=inputs, epsilon=1e-6),
-            node("MatMulNBits", [inputs, *router.constants()], [scores], name=scores, K=hidden, N=experts.count, bits=router.bits, block_size=block),
+            node(
+                "MatMulNBits",
+                [inputs, *router.constants()],
+                [scores],
+                name=scores,
+                K=hidden,
+                N=experts.count,
+                bits=router.bits,
+                block_size=block,
+            ),
             mixer,
             node("Add", [y, x], [f"x{layer + 1}"], name=f"add{layer}"),
         ]
@@ -55,7 +64,14 @@ def check(nibble, case, **options):
         # Several spans with a ragged end, several batches of tiles, and a second round for one warp.
         {"count": 35, "k": 9, "hidden": 160, "inner": 672, "extras": ("bias",)},
         # A slot's K is cut into slices, and some blocks have no tile.
-        {"k": 2, "hidden": 32, "inner": 1312, "activation_type": "relu2", "swiglu_fusion": 0, "normalize_routing_weights": 0},
+        {
+            "k": 2,
+            "hidden": 32,
+            "inner": 1312,
+            "activation_type": "relu2",
+            "swiglu_fusion": 0,
+            "normalize_routing_weights": 0,
+        },
         slow({"k": 3, "hidden": 1152, "inner": 128, "bits": 8, "block": 64, "extras": ("zero_points",)}),
         slow({"count": 16, "k": 16, "inner": 128, "block": 128, "dtype": BF16}),
     ],

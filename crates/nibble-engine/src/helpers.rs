@@ -6,7 +6,7 @@ use nibble_device::table::cores;
 use rayon_core::{ThreadPool, ThreadPoolBuilder};
 
 /// With the caller's.
-const MOST_THREADS: usize = 6;
+const MOST_THREADS: usize = 8;
 
 #[derive(Default)]
 pub(crate) struct Helpers {
@@ -20,15 +20,15 @@ impl Helpers {
         cores().min(MOST_THREADS)
     }
 
-    /// Calls `work` on up to this many threads, the caller's among them. Any one call must be able to do it all.
-    pub fn share(&self, threads: usize, work: impl Fn() + Sync) {
+    /// Calls `own`, and meanwhile `help` on up to this many other threads. `own` must be able to do without them.
+    pub fn beside<T>(&self, threads: usize, help: impl Fn() + Sync, own: impl FnOnce() -> T) -> T {
         let start = || ThreadPoolBuilder::new().num_threads(Self::threads() - 1).thread_name(|_| "nibble-plan".into());
         match self.pool.get_or_init(|| start().build().ok()) {
             Some(pool) => pool.in_place_scope(|scope| {
-                (1..threads).for_each(|_| scope.spawn(|_| work()));
-                work();
+                (0..threads).for_each(|_| scope.spawn(|_| help()));
+                own()
             }),
-            None => work(),
+            None => own(),
         }
     }
 }

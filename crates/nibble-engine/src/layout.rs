@@ -119,34 +119,43 @@ fn size_class(bytes: usize) -> Option<usize> {
 
 /// Places the largest first, each at the lowest offset that is free throughout its life.
 fn pack(lifetimes: &[Lifetime]) -> Vec<usize> {
-    /// Most buffers live for fewer launches than this, so those that they meet start close to them.
+    /// Most buffers live for fewer launches than this, so those that they meet are looked up launch by launch.
     const SHORT: usize = 16;
     let mut order: Vec<usize> = (0..lifetimes.len()).collect();
-    let (mut short, long): (Vec<usize>, Vec<usize>) =
-        order.iter().partition(|&&index| lifetimes[index].last - lifetimes[index].first < SHORT);
-    short.sort_unstable_by_key(|&index| lifetimes[index].first);
-    order.sort_by_key(|&index| Reverse(lifetimes[index].bytes));
-    let (mut offsets, mut taken) = (vec![None; lifetimes.len()], Vec::new());
-    for index in order {
+    order.sort_unstable_by_key(|&index| (Reverse(lifetimes[index].bytes), index));
+    // For each launch, a linked list of the short buffers that have been placed and are alive then.
+    let mut heads = vec![None; lifetimes.iter().map(|lifetime| lifetime.last + 1).max().unwrap_or(0)];
+    let mut links: Vec<(usize, Option<u32>)> = Vec::with_capacity(4 * lifetimes.len());
+    let (mut offsets, mut long, mut met) = (vec![0; lifetimes.len()], Vec::new(), Vec::<usize>::new());
+    for (placed, &index) in order.iter().enumerate() {
         let own = lifetimes[index];
-        let from = short.partition_point(|&other| lifetimes[other].first + SHORT <= own.first);
-        let near = short[from..].iter().take_while(|&&other| lifetimes[other].first <= own.last);
-        let met = near
-            .chain(&long)
-            .filter(|&&other| lifetimes[other].first <= own.last && own.first <= lifetimes[other].last);
-        taken.clear();
-        taken.extend(met.filter_map(|&other| offsets[other].map(|start| (start, start + lifetimes[other].bytes))));
-        taken.sort_unstable();
+        let meets = |other: &&usize| lifetimes[**other].first <= own.last && own.first <= lifetimes[**other].last;
+        met.clear();
+        if own.last - own.first < SHORT {
+            met.extend(long.iter().filter(meets));
+            for head in &mut heads[own.first..=own.last] {
+                let mut link = head.replace(links.len() as u32);
+                links.push((index, link));
+                while let Some((other, next)) = link.map(|link| links[link as usize]) {
+                    met.push(other);
+                    link = next;
+                }
+            }
+        } else {
+            met.extend(order[..placed].iter().filter(meets));
+            long.push(index);
+        }
+        met.sort_unstable_by_key(|&other| offsets[other]);
         let mut offset = 0;
-        for &(start, end) in &taken {
-            if offset + own.bytes <= start {
+        for &other in &met {
+            if offset + own.bytes <= offsets[other] {
                 break;
             }
-            offset = offset.max(end);
+            offset = offset.max(offsets[other] + lifetimes[other].bytes);
         }
-        offsets[index] = Some(offset);
+        offsets[index] = offset;
     }
-    offsets.into_iter().flatten().collect()
+    offsets
 }
 
 #[cfg(test)]

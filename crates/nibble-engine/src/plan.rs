@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use nibble_ops::{Buffer, Call, Target, Tensor};
 
 use crate::capture::Capture;
-use crate::drafts::{Draft, Drafter, PlannedNode};
+use crate::drafts::{Draft, Drafter, PlannedNode, Sources};
 use crate::faults::Faults;
 use crate::helpers::Helpers;
 use crate::kernels::Kernels;
@@ -97,9 +97,10 @@ impl Plan {
             }
             anyhow::Ok(())
         };
-        let drafter = Drafter::start(model, target, &inputs, base.map(|base| &*base.nodes), stale)?;
-        drafter.drafts.iter().flatten().flat_map(|draft| &draft.calls).for_each(|call| _ = kernels.take_up(call));
-        let drafts = drafter.finish(helpers, |index, draft| resolve(kernels, index, draft))?;
+        let drafter =
+            Drafter::start(Sources { model, target, inputs: &inputs, base: base.map(|base| &*base.nodes) }, stale)?;
+        drafter.lead.iter().flatten().flat_map(|draft| &draft.calls).for_each(|call| _ = kernels.take_up(call));
+        let drafts = drafter.finish(helpers, |index, draft: &mut Draft| resolve(kernels, index, draft))?;
         require(kernels, drafts.iter().flatten().flat_map(|draft| &draft.calls), in_capture)?;
 
         let mut nodes = base.map(|base| base.nodes.clone()).unwrap_or_default();
@@ -207,7 +208,8 @@ fn lay_out(model: &Model, inputs: &[Arc<Tensor>], nodes: &[Arc<PlannedNode>]) ->
 pub(crate) fn drafts(model: &Model, key: &PlanKey, target: &Target) -> Result<Vec<Draft>> {
     let mut stale = vec![true; model.nodes.len()];
     let inputs = input_tensors(model, key, None, &mut stale);
-    let drafts = Drafter::start(model, target, &inputs, None, stale)?.finish(&Helpers::default(), |_, _| Ok(()))?;
+    let drafter = Drafter::start(Sources { model, target, inputs: &inputs, base: None }, stale)?;
+    let drafts = drafter.finish(&Helpers::default(), |_, _: &mut Draft| Ok(()))?;
     Ok(drafts.into_iter().flatten().collect())
 }
 

@@ -34,6 +34,8 @@ struct Recorded {
     version: u64,
     /// When it was last used.
     step: u64,
+    /// The first step that waits for it to be instantiated.
+    ripe_at: u64,
 }
 
 /// A sequence of kernels that has run but has no recording.
@@ -82,7 +84,11 @@ impl Recordings {
         let due = !found && self.is_due(binding, key, &mut outcome);
         let is_far = found && self.recorded[0].is_far_from(binding, self.steps);
         let defers = is_far || (due && binding.launches.len() >= Self::LONG);
-        let has_graph = !defers && (found || (due && self.record(device, binding, &mut outcome)));
+        let is_unripe = found && self.recorded[0].ripe_at > self.steps;
+        if is_unripe {
+            self.recorded[0].step = self.steps;
+        }
+        let has_graph = !defers && !is_unripe && (found || (due && self.record(device, binding, &mut outcome)));
         outcome.replayed = has_graph && self.make_ready(binding, &mut outcome);
         stopwatch.lap(|seconds| &mut seconds.graph);
         if outcome.replayed {
@@ -92,7 +98,7 @@ impl Recordings {
             device.launch(&binding.launches)?;
         }
         stopwatch.lap(|seconds| &mut seconds.launch);
-        if defers {
+        if defers && !is_unripe {
             _ = if found { self.make_ready(binding, &mut outcome) } else { self.record(device, binding, &mut outcome) };
             stopwatch.lap(|seconds| &mut seconds.graph);
         }
@@ -121,7 +127,7 @@ impl Recordings {
 
     /// Makes the recording in front hold these launches, or throws it away.
     fn make_ready(&mut self, binding: &Binding, outcome: &mut Outcome) -> bool {
-        self.recorded[0].step = self.steps;
+        (self.recorded[0].step, self.recorded[0].ripe_at) = (self.steps, 0);
         if let Err(error) = self.recorded[0].recording.finish() {
             self.note_failure(binding, &error.context("recording failed"), outcome);
         } else if let Err(error) = self.recorded[0].patch(binding, outcome) {
@@ -165,7 +171,9 @@ impl Recordings {
             outcome.invalidations += 1;
         }
         let (launches, version) = (binding.launches.clone(), binding.version);
-        self.recorded.insert(0, Recorded { recording, launches, version, step: self.steps });
+        // Instantiating a graph that is very long takes longer than its step.
+        let ripe_at = self.steps + if launches.len() >= 4 * Self::LONG { 2 } else { 0 };
+        self.recorded.insert(0, Recorded { recording, launches, version, step: self.steps, ripe_at });
         true
     }
 

@@ -135,6 +135,7 @@ impl Call {
     }
 
     /// An array, as in `call.array("sizes", sizes, Call::int)`. One of several axes is given in row-major order.
+    #[inline]
     pub fn array<T>(
         self,
         name: &'static str,
@@ -143,6 +144,14 @@ impl Call {
     ) -> Self {
         let names = std::iter::once(name).chain(std::iter::repeat(""));
         names.zip(elements).fold(self, |call, (name, element)| append(call, name, element))
+    }
+
+    /// A struct with these fields. The table of the one-kernel step has thousands, so none of them moves the call.
+    pub fn with_struct(self, name: &'static str, fields: impl Iterator<Item = Field>) -> Self {
+        self.nested(name, |mut call| {
+            call.args.extend(fields);
+            call
+        })
     }
 
     /// A pointer to const, which is read element by element.

@@ -89,14 +89,18 @@ impl Params {
     #[inline]
     pub fn push(&mut self, arg: &Arg) -> usize {
         let (size, align) = arg.extent();
-        let at = self.bytes.len().next_multiple_of(align);
-        self.bytes.resize(at, 0);
+        // Alignments are powers of two, and most fields need no padding.
+        let at = (self.bytes.len() + align - 1) & !(align - 1);
+        if at > self.bytes.len() {
+            self.bytes.resize(at, 0);
+        }
         self.align = self.align.max(align);
         match arg {
             Arg::I32(value) => self.bytes.extend_from_slice(&value.to_le_bytes()),
             Arg::I64(value) => self.bytes.extend_from_slice(&value.to_le_bytes()),
             Arg::F32(value) => self.bytes.extend_from_slice(&value.to_le_bytes()),
             Arg::Pointer { .. } => self.bytes.extend_from_slice(&[0; 8]),
+            Arg::Struct { .. } | Arg::End { .. } => {}
             _ => self.bytes.resize(at + size, 0),
         }
         at

@@ -170,16 +170,7 @@ pub(super) fn phase_of(
         lengths: [Some(problem.spans), problem.paging.and_then(|paging| paging.tasks)],
         sizes: [problem.settings.kv_heads, problem.settings.group(), problem.window()],
     };
-    Some(Phase {
-        replaces,
-        kind,
-        record,
-        tokens,
-        input: rows(q),
-        residual: None,
-        result: rows(problem.y),
-        lead: None,
-    })
+    Some(Phase { replaces, kind, record, tokens, input: rows(q), residual: None, result: rows(problem.y), lead: None })
 }
 
 fn kernel(target: &Target, problem: &Problem, tiling: Tiling, fused: bool) -> KernelSpec {

@@ -32,7 +32,8 @@ pub(super) fn phase(target: &Target, mlp: &PackedMlp, step: &Step, inner: Place,
         let (x, gain, weights, bias, residual) = (None, None, None, None, None);
         ProductRecord { form, layout, k, tiles, dealing, x, gain, weights, bias, residual, y, width }
     };
-    let (inner, result) = (Rows { place: inner, width: slots * step.inner }, Rows { place: step.y, width: step.hidden });
+    let (inner, result) =
+        (Rows { place: inner, width: slots * step.inner }, Rows { place: step.y, width: step.hidden });
     let (x, residual) = (Some((inner.place, step.inner)), step.residual);
     let parameters = mlp.up.epilogue.define(router.define(KernelSpec::new("", "")));
     let routing = router.append(Phase::record(parameters.with("SLOTS", slots).with("DOWN_SLICES", slices[1])));

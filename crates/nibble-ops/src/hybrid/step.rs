@@ -163,16 +163,8 @@ fn launch(layer: &DeltaLayer, planner: &mut Planner<'_>, values: &Values, sizes:
         // One look tells for each pair whether it has to be waited for.
         let [mixed, z, a, b] = [mixed, z, a, b].map(|tensor| tensor.place.map(|place| place.buffer));
         let [input, result] = [by_token.place?, y.place?].map(|place| persistent::Rows { place, width: heads * SIZE });
-        let phase = Phase {
-            replaces: 1,
-            kind: Kind::Delta,
-            record,
-            tokens: count,
-            input,
-            residual: None,
-            result,
-            lead: None,
-        };
+        let phase =
+            Phase { replaces: 1, kind: Kind::Delta, record, tokens: count, input, residual: None, result, lead: None };
         (count <= persistent::MOST_TOKENS && mixed == z && a == b).then_some(phase)
     });
     Ok(())

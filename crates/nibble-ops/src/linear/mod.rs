@@ -254,7 +254,13 @@ impl LinearOp {
         planner.launch(gemv.call(target, &product, side.as_ref(), fused_gain, neighbours));
         if let Some((x, x_stride)) = unnormalized.filter(|_| one_launch.is_some()) {
             planner.offer(|_| {
-                Product { x, x_stride, normalized: kept, ..product }.phase(target, gain, side.as_ref(), gemv.blocks, 1 + apart)
+                Product { x, x_stride, normalized: kept, ..product }.phase(
+                    target,
+                    gain,
+                    side.as_ref(),
+                    gemv.blocks,
+                    1 + apart,
+                )
             });
         }
         Ok(())

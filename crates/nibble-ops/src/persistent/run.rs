@@ -7,7 +7,7 @@ use nibble_device::table::MAX_PARAMS;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Kind, Phase, ProductRecord, Rows, SOURCE, token_class};
-use crate::{Arg, Buffer, Call, Field, Params, Place, Target};
+use crate::{Arg, Buffer, Call, Field, Place, Target};
 
 /// Eight warps of workers, and four that help them.
 const THREADS: usize = 384;
@@ -77,7 +77,10 @@ impl<'a> Run<'a> {
         let gates = || self.phases.iter().rev().filter_map(|other| gate(other));
         let routings = || self.phases.iter().rev().filter_map(|other| other.routing());
         if alike.is_some_and(|other| other.record.kernel != phase.record.kernel)
-            || phase.routing().zip(routings().next()).is_some_and(|(own, other)| own.record.kernel != other.record.kernel)
+            || phase
+                .routing()
+                .zip(routings().next())
+                .is_some_and(|(own, other)| own.record.kernel != other.record.kernel)
             || gate(phase).zip(gates().next()).is_some_and(|(own, other)| own != other)
         {
             return Err("has another form than those before it");
@@ -141,6 +144,7 @@ impl<'a> Run<'a> {
                 call.writes_vectors("begin", exchange).long("bytes", exchange_bytes).check("timed_out", TIMED_OUT)
             })
             .int("tokens", self.phases[0].tokens);
+        step.args.reserve(self.phases.iter().flat_map(|phase| phase.entries()).map(|entry| entry.args.len() + 2).sum());
         for (kind, first_name) in ["products[0]", "attentions[0]", "deltas[0]"].into_iter().enumerate() {
             let of_kind = self.phases.iter().enumerate().filter(|(_, phase)| discriminant(phase) == kind);
             let records = of_kind.flat_map(|(index, phase)| phase.records().map(move |record| (index, phase, record)));
@@ -160,13 +164,11 @@ impl<'a> Run<'a> {
                     }
                     _ => relocate(&field.arg),
                 };
-                call.nested(name, |call| {
-                    record.args.iter().fold(call, |call, field| call.arg(field.name, complete(field)))
-                })
+                call.with_struct(name, record.args.iter().map(|field| Field { arg: complete(field), ..*field }))
             });
         }
         step = step.array("routings[0]", self.routings(), |call, name, record| {
-            call.nested(name, |call| record.args.iter().fold(call, |call, field| call.arg(field.name, relocate(&field.arg))))
+            call.with_struct(name, record.args.iter().map(|field| Field { arg: relocate(&field.arg), ..*field }))
         });
         let vectors = exchange_bytes / 16;
         let blocks = vectors.div_ceil(2048).min(2 * target.multiprocessors);
@@ -226,10 +228,7 @@ fn is_tensor(buffer: Buffer) -> bool {
 }
 
 fn record_bytes(phase: &Phase) -> usize {
-    let bytes = |record: &Call| {
-        let mut params = Params::default();
-        record.args.iter().for_each(|field| _ = params.push(&field.arg));
-        params.finish().len()
-    };
+    let after = |at: usize, (size, align): (usize, usize)| ((at + align - 1) & !(align - 1)) + size;
+    let bytes = |record: &Call| record.args.iter().map(|field| field.arg.extent()).fold(0, after).next_multiple_of(8);
     phase.entries().map(bytes).sum()
 }
