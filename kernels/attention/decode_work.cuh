@@ -58,6 +58,8 @@ struct Cursor {
   DEVICE int merge() const { return query_tile; }
 
   DEVICE void next_chunk(const Problem<V>& problem, const Schedule<V>& schedule) {
+    if (V::kFused && !V::kIsPhase && schedule.splits == 1 && schedule.column_groups == 1 && !schedule.chunk_tiles)
+      return next_head(problem);
     chunk += schedule.splits;
     if (chunk < chunks) return open_chunk(schedule);
     task += gridDim.x;
@@ -65,6 +67,18 @@ struct Cursor {
   }
 
  private:
+  // The same where each task is all keys of a KV head, for one token. A large batch has several tasks a block, and the
+  // divisions of `settle` would take a quarter of their instructions.
+  DEVICE void next_head(const Problem<V>& problem) {
+    query_tile = task += gridDim.x;
+    if (task >= problem.batch * problem.kv_heads) return void(task = -1);
+    sequence = u32(task) / problem.kv_heads, kv_head = task - sequence * problem.kv_heads;
+    span = in_global(problem.spans)[sequence];
+    seen = visible_tiles(problem, span, 0, 0);
+    seen.end = larger(seen.end, seen.begin + 1);
+    tiles = seen;
+  }
+
   DEVICE void open_chunk(const Schedule<V>& schedule) {
     if (const int length = schedule.chunk_tiles) {
       const int begin = (seen.begin / length + chunk) * length;

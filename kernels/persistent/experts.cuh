@@ -51,11 +51,20 @@ class ExpertPhases {
     const Product product(up);
     const Range own = up.own_tiles();
     const int tiles = routing.up.tiles;
+    // Memory has stood idle, and no hand-over is due for a while, so the first pieces go out at once.
+    constexpr int kBurst = smaller(6, R::kSlots - Group<R>::kMost * kMostPieces);
+    const typename R::Position first = filler.next();
+    int pieces = 0;
+    const auto begin_piece = [&](u32 bytes) {
+      if (pieces == kBurst) filler.end_burst(first, pieces);
+      pieces++ < kBurst ? filler.begin_in_burst() : filler.begin_paced(bytes);
+    };
 #pragma unroll 1
     for (int slot = u32(own.begin) / tiles; slot * tiles < own.end && slot < kSlots; ++slot) {
       const int begin = larger(own.begin - slot * tiles, 0), end = smaller(own.end - slot * tiles, tiles);
-      product.fill_whole(filler, routing.up.unit_at(shuffle(expert, slot), begin, 0), end - begin);
+      product.fill_whole(filler, routing.up.unit_at(shuffle(expert, slot), begin, 0), end - begin, begin_piece);
     }
+    if (pieces <= kBurst) filler.end_burst(first, pieces);
     fill_down(routing.down, down.own_tiles(), filler, expert);
   }
 

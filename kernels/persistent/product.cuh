@@ -61,7 +61,7 @@ class ProductPhase {
       for (int tile = tiles.begin; tile < tiles.end; ++tile)
         if (elect_one()) prefetch_bulk(weights_of(tile), tile_bytes);
     } else if (widest <= kUnits) {
-      fill_whole(filler, weights_of(tiles.begin), tiles.size());
+      fill_whole(filler, weights_of(tiles.begin), tiles.size(), [&](u32 bytes) { filler.begin_paced(bytes); });
     } else {
       for (Range batch = batch_at(tiles.begin); batch.size(); batch = batch_at(batch.end)) {
         for (int first = 0; first < widest; first += kUnits) {
@@ -74,8 +74,9 @@ class ProductPhase {
   }
 
   // The same for `count` neighbouring tiles whose slices are one span. Those lie together.
-  template <class R>
-  DEVICE void fill_whole(Filler<R>& filler, const u8* from, int count) const {
+  // `begin(bytes)` begins each piece.
+  template <class R, class Begin>
+  DEVICE void fill_whole(Filler<R>& filler, const u8* from, int count, Begin begin) const {
     const int shift = Pieces<R, kUnits>(widest).shift;
     u32 bytes[kMostPieces];
 #pragma unroll
@@ -85,7 +86,7 @@ class ProductPhase {
     for (; count > 0; --count) {
 #pragma unroll
       for (int i = 0; i < kMostPieces && i << shift < kWorkerWarps; from += bytes[i++])
-        filler.begin_paced(bytes[0]), filler.copy(0, from, bytes[i]), filler.end(bytes[i]);
+        begin(bytes[0]), filler.copy(0, from, bytes[i]), filler.end(bytes[i]);
     }
   }
 

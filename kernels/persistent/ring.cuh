@@ -62,7 +62,8 @@ struct Ring {
 };
 
 // The filler's side: a whole warp, so that its arithmetic stays in uniform registers. It waits for room and for memory,
-// and never for an activation. A piece must take it far less time than it takes memory, which is 670 cycles on an H100.
+// and for no activation but a router's scores. A piece must take it far less time than it takes memory, which is 670
+// cycles on an H100.
 template <class R>
 class Filler {
  public:
@@ -79,6 +80,15 @@ class Filler {
   DEVICE void begin_paced(u32 bytes) {
     begin();
     if (bytes >= 16384) pause();
+  }
+  // The same without waiting for memory, for up to `R::kSlots` less the workers' reach. All earlier pieces must have
+  // landed, and `end_burst` must follow.
+  DEVICE void begin_in_burst() { barrier_await(ring_.released + next_.index, next_.parity ^ 1); }
+  DEVICE typename R::Position next() const { return next_; }
+  // Waits for the pieces from `first` on that `begin` would have waited for.
+  DEVICE void end_burst(typename R::Position first, int pieces) {
+#pragma unroll 1
+    for (; pieces > R::kInFlight; --pieces, first.advance()) barrier_await(ring_.landed + first.index, first.parity);
   }
   DEVICE void copy(u32 offset, const void* from, u32 bytes) {
     if (elect_one() && bytes)

@@ -22,7 +22,7 @@ use crate::plan::{self, PlanKey};
 
 const TOKEN_INPUTS: [&str; 2] = ["input_ids", "inputs_embeds"];
 const MOST_TOKENS: usize = 16384;
-/// Up to this many tokens, a step has few kernels to choose from, and is over sooner than the host could make a plan.
+/// Up to this many tokens, a step has few kernels to choose from.
 const SHORT_STEP: usize = 64;
 /// Up to this many, it may be the one-kernel step, whose plan takes longest.
 const SMALL_STEP: usize = 8;
@@ -177,13 +177,20 @@ fn ladder() -> Vec<Step> {
 
 /// Whether the step is a prompt of more than [`SHORT_STEP`] tokens in all.
 pub(crate) fn is_long_prompt(model: &Model, key: &PlanKey) -> bool {
-    let tokens = key.inputs(model).zip(&model.argument_names).find(|(_, name)| TOKEN_INPUTS.contains(&name.as_str()));
-    matches!(tokens, Some(((&[batch, tokens, ..], _), _)) if tokens > 1 && batch * tokens > SHORT_STEP)
+    prompt_tokens(model, key).is_some_and(|tokens| tokens > SHORT_STEP)
 }
 
-/// After a long prompt, the shapes of a step of one token for each sequence, as far as they can be told.
+/// The step's tokens in all, if a sequence has more than one.
+fn prompt_tokens(model: &Model, key: &PlanKey) -> Option<usize> {
+    match key.inputs(model).zip(&model.argument_names).find(|(_, name)| TOKEN_INPUTS.contains(&name.as_str()))? {
+        ((&[batch, tokens @ 2..=usize::MAX, ..], _), _) => Some(batch * tokens),
+        _ => None,
+    }
+}
+
+/// After a prompt, the shapes of a step of one token for each sequence, as far as they can be told.
 pub(crate) fn after_prompt(model: &Model, key: &PlanKey) -> Option<PlanKey> {
-    let mut next = is_long_prompt(model, key).then(PlanKey::default)?;
+    let mut next = prompt_tokens(model, key).map(|_| PlanKey::default())?;
     for ((shape, elements), name) in key.inputs(model).zip(&model.argument_names) {
         let mut shape = shape.to_vec();
         match (name.as_str(), &mut shape[..]) {

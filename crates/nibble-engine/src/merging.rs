@@ -115,15 +115,19 @@ pub(crate) fn apply(
     mut resolve: impl FnMut(Call, usize) -> Result<Template>,
 ) -> Result<()> {
     let (last, mut phases, mut in_place) = (*range.end(), Vec::new(), Vec::new());
+    let mut records_at = merged.records_at.into_iter();
     for index in range {
         let node = &*nodes[index];
         let Some(phase) = &node.phase else { continue };
-        let (kept, replaced) = node.templates.split_at(kept(node, &node.templates).len());
-        let timed = replaced[replaced.len() - phase.timed()..].iter();
-        phases.extend(timed.map(|main| PhaseOrigin { node: index, name: main.name, traffic: main.traffic }));
+        let record_at = records_at.next().expect("each phase has a record");
+        phases.extend(timed(node, phase).map(|main| PhaseOrigin {
+            node: index,
+            name: main.name,
+            traffic: main.traffic,
+            record_at,
+        }));
         in_place.extend(&node.in_place);
-        let (buffers, templates, in_place) = (node.buffers.clone(), kept.to_vec(), node.in_place.clone());
-        nodes[index] = Arc::new(PlannedNode { buffers, templates, in_place, ..PlannedNode::default() });
+        nodes[index] = Arc::new(without_phase(node));
     }
     let node = Arc::get_mut(&mut nodes[last]).expect("a run ends with a phase, whose node is new");
     node.buffers.push((scratch_of(last, node), merged.scratch_bytes));
@@ -133,6 +137,46 @@ pub(crate) fn apply(
     node.templates.push(resolve(clear, last)?);
     node.templates.push(Template { phases: Some(phases.into()), traffic, ..resolve(step, last)? });
     Ok(())
+}
+
+/// The nodes of a plan with runs, from the `merged` ones of an earlier plan. The `changed` among its `old` nodes differ from
+/// the `new` ones in nothing that decides the runs. Those that have a phase are mixers, so none is the last of its run.
+pub(crate) fn renumbered(
+    merged: &[Arc<PlannedNode>],
+    old: &[Arc<PlannedNode>],
+    new: &[Arc<PlannedNode>],
+    changed: impl Iterator<Item = usize>,
+) -> Vec<Arc<PlannedNode>> {
+    let (mut nodes, mut members) = (merged.to_vec(), Vec::new());
+    for index in changed {
+        let is_member = !Arc::ptr_eq(&merged[index], &old[index]);
+        members.extend(is_member.then_some(index));
+        nodes[index] = if is_member { Arc::new(without_phase(&new[index])) } else { new[index].clone() };
+    }
+    let has_run = |node: &PlannedNode| node.templates.last().is_some_and(|last| last.phases.is_some());
+    for last in nodes.iter_mut().filter(|node| !members.is_empty() && has_run(node)) {
+        let Some(step) = Arc::make_mut(last).templates.last_mut() else { continue };
+        let origins = step.phases.as_mut().map(Arc::make_mut).unwrap_or_default();
+        for origin in origins.iter_mut().filter(|origin| members.binary_search(&origin.node).is_ok()) {
+            let [old, new] = [old, new].map(|nodes| &nodes[origin.node]);
+            let Some((before, phase)) = old.phase.as_ref().zip(new.phase.as_ref()) else { continue };
+            phase.renumber(before, &mut step.launch.params[origin.record_at..]);
+            origin.traffic = timed(new, phase).map(|main| main.traffic).sum();
+        }
+        step.traffic = origins.iter().map(|origin| origin.traffic).sum();
+    }
+    nodes
+}
+
+/// The launches of a node whose work the profile shows as phases.
+fn timed<'a>(node: &'a PlannedNode, phase: &Phase) -> impl Iterator<Item = &'a Template> {
+    node.templates[node.templates.len() - phase.timed()..].iter()
+}
+
+/// What is left of a node whose phase has joined a run.
+fn without_phase(node: &PlannedNode) -> PlannedNode {
+    let (buffers, in_place) = (node.buffers.clone(), node.in_place.clone());
+    PlannedNode { buffers, templates: kept(node, &node.templates).to_vec(), in_place, ..PlannedNode::default() }
 }
 
 /// The scratch of a run that ends with this node.

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use nibble_device::Launch;
 use nibble_ops::{Buffer, Call, Target, Tensor};
 
 use crate::capture::Capture;
-use crate::drafts::{Draft, Drafter, PlannedNode, Sources};
+use crate::drafts::{self, Draft, PlannedNode, Sources};
 use crate::faults::Faults;
 use crate::helpers::Helpers;
 use crate::kernels::Kernels;
@@ -97,27 +98,29 @@ impl Plan {
             }
             anyhow::Ok(())
         };
-        let drafter =
-            Drafter::start(Sources { model, target, inputs: &inputs, base: base.map(|base| &*base.nodes) }, stale)?;
-        drafter.lead.iter().flatten().flat_map(|draft| &draft.calls).for_each(|call| _ = kernels.take_up(call));
-        let drafts = drafter.finish(helpers, |index, draft: &mut Draft| resolve(kernels, index, draft))?;
+        let sources = Sources { model, target, inputs: &inputs, base: base.map(|base| &*base.nodes) };
+        // Most nodes follow the tokens, which are the first input.
+        let many = base.filter(|base| base.key.first_shape() != key.first_shape()).map(|_| helpers);
+        let lent = &mut *kernels;
+        let drafts = drafts::draft(sources, stale, many, move |lead| {
+            lead.iter().flatten().flat_map(|draft| &draft.calls).for_each(|call| _ = lent.take_up(call));
+            let kernels: &Kernels = lent;
+            move |index, draft: &mut Draft| resolve(kernels, index, draft)
+        })?;
         require(kernels, drafts.iter().flatten().flat_map(|draft| &draft.calls), in_capture)?;
 
-        let mut nodes = base.map(|base| base.nodes.clone()).unwrap_or_default();
-        let mut layout = base.map(|base| &base.layout);
+        let (mut nodes, mut layout) = (Vec::with_capacity(drafts.len()), base.map(|base| &base.layout));
         for (index, draft) in drafts.into_iter().enumerate() {
-            let Some(mut draft) = draft else { continue };
+            let old = base.map(|base| &base.nodes[index]);
+            let Some(mut draft) = draft else {
+                nodes.push(old.expect("without an earlier plan every node is stale").clone());
+                continue;
+            };
             resolve(kernels, index, &mut draft)?;
             assert!(draft.calls.is_empty(), "every call has been required");
-            let new = draft.node;
-            match nodes.get_mut(index) {
-                Some(old) => {
-                    // A delivery that turns into a copy, or stops being one, gains or loses a buffer.
-                    layout = layout.filter(|layout| layout.survives(old, &new));
-                    *old = Arc::new(new);
-                }
-                None => nodes.push(Arc::new(new)),
-            }
+            // A delivery that turns into a copy, or stops being one, gains or loses a buffer.
+            layout = layout.filter(|layout| old.is_some_and(|old| layout.survives(old, &draft.node)));
+            nodes.push(Arc::new(draft.node));
         }
         let layout = layout.cloned().map_or_else(|| lay_out(model, &inputs, &nodes), Ok)?;
         let mut outputs = Vec::new();
@@ -126,6 +129,13 @@ impl Plan {
         }
         let mut plan = Self { id, key: key.clone(), inputs, nodes, layout, outputs, merged: Err(Arc::default()) };
         if let Some(merged) = base.and_then(|base| plan.merged_as_in(base)) {
+            if let Some(amended) = merged.as_ref().ok().filter(|_| cfg!(debug_assertions)) {
+                let whole = plan.merge(model, Resources { target, kernels, faults, in_capture })?;
+                assert!(
+                    whole.is_ok_and(|whole| whole.launches().eq(amended.launches())),
+                    "merging again must give the same"
+                );
+            }
             plan.merged = merged;
         } else if target.persistent {
             plan.merged = plan.merge(model, Resources { target, kernels, faults, in_capture })?;
@@ -133,21 +143,28 @@ impl Plan {
         Ok(plan)
     }
 
-    /// What [`Plan::merge`] would give, if `base` differs only in nodes that cannot change its runs: those without a
-    /// phase, whose launches name and write the same buffers. A growing mask changes no others.
+    /// What [`Plan::merge`] would give, if `base` differs only in ways that cannot change its runs: all launches name and
+    /// write the same buffers, and phases differ at most in numbers. A growing mask or another cache changes no more.
     fn merged_as_in(&self, base: &Plan) -> Option<Merging> {
         let changed = || (0..self.nodes.len()).filter(|&index| !Arc::ptr_eq(&self.nodes[index], &base.nodes[index]));
         let matters = |index: usize| {
             let (new, old) = (&self.nodes[index], &base.nodes[index]);
             let mut launches = new.templates.iter().zip(&old.templates);
-            new.phase.is_some() || old.phase.is_some() || launches.any(|(new, old)| new.written != old.written)
+            let is_alike = match (&new.phase, &old.phase) {
+                (Some(new), Some(old)) => new.is_renumbered(old),
+                (new, old) => new.is_none() && old.is_none(),
+            };
+            !is_alike || launches.any(|(new, old)| new.written != old.written)
         };
         (Arc::ptr_eq(&self.layout, &base.layout) && !changed().any(matters)).then(|| {
             let merged = base.merged.as_ref().map_err(Arc::clone)?;
-            let mut nodes = merged.nodes.clone();
-            changed().for_each(|index| nodes[index] = self.nodes[index].clone());
+            let nodes = merging::renumbered(&merged.nodes, &base.nodes, &self.nodes, changed());
             Ok(self.with_runs(nodes, merged.layout.clone()))
         })
+    }
+
+    fn launches(&self) -> impl Iterator<Item = &Launch> {
+        self.nodes.iter().flat_map(|node| &node.templates).map(|template| &template.launch)
     }
 
     fn merge(&self, model: &Model, resources: Resources<'_>) -> Result<Merging> {
@@ -208,8 +225,8 @@ fn lay_out(model: &Model, inputs: &[Arc<Tensor>], nodes: &[Arc<PlannedNode>]) ->
 pub(crate) fn drafts(model: &Model, key: &PlanKey, target: &Target) -> Result<Vec<Draft>> {
     let mut stale = vec![true; model.nodes.len()];
     let inputs = input_tensors(model, key, None, &mut stale);
-    let drafter = Drafter::start(Sources { model, target, inputs: &inputs, base: None }, stale)?;
-    let drafts = drafter.finish(&Helpers::default(), |_, _: &mut Draft| Ok(()))?;
+    let sources = Sources { model, target, inputs: &inputs, base: None };
+    let drafts = drafts::draft(sources, stale, None, |_| |_, _: &mut Draft| Ok(()))?;
     Ok(drafts.into_iter().flatten().collect())
 }
 

@@ -9,6 +9,7 @@ use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use anyhow::Result;
+use nibble_ops::GemmMode;
 use rustc_hash::FxBuildHasher;
 
 use crate::helpers::Helpers;
@@ -28,7 +29,7 @@ pub(crate) struct Plans {
     /// Hashes of the tokens' shapes in the last plans that were made. A collision only keeps a plan for longer.
     earlier_tokens: VecDeque<u64>,
     made: u64,
-    helpers: Helpers,
+    pub helpers: Arc<Helpers>,
 }
 
 impl Plans {
@@ -49,6 +50,19 @@ impl Plans {
             self.recent.insert(0, Kept { plan, has_recurred });
         }
         Ok(&self.recent[0].plan)
+    }
+
+    /// Makes the plan of a step that is likely to come. If it does, it meets any failure again.
+    pub fn foresee(&mut self, model: &Model, key: &PlanKey, resources: Resources<'_>) {
+        // Choosing a library's algorithm would take the device.
+        if resources.target.gemm != GemmMode::Tuned {
+            _ = self.get(model, key, resources);
+        }
+    }
+
+    /// Whether [`Plans::get`] has just made this plan, for tokens that had not come before.
+    pub fn is_first_of_its_tokens(&self, plan: &Plan) -> bool {
+        self.recent.first().is_some_and(|kept| kept.plan.id == plan.id && !kept.has_recurred)
     }
 
     /// The next plan for such tokens is kept as if they had come before.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Error, Result, ensure};
 use nibble_device::{Address, Device};
-use nibble_ops::{GemmMode, Target};
+use nibble_ops::Target;
 use rustc_hash::FxHashMap;
 
 use crate::binding::{Addresses, Binding, Step};
@@ -216,45 +216,46 @@ impl Program {
     pub fn step(&mut self, shared: &mut Shared, arguments: &mut dyn Arguments, graphs: bool) -> Result<Outcome> {
         let plan = self.plan(shared, arguments, false).or_else(|error| self.plan_with_stand_ins(shared, error))?;
         self.bind(shared, arguments, &plan, None)?;
-        let Shared { device, kernels, profile, stopwatch, .. } = shared;
-        let Track { binding, recordings } = &mut self.tracks[self.track];
-        let mut outcome = Outcome::default();
-        match (profile, recordings) {
-            (Some(profile), _) => profile.run(device, binding, &self.model, &kernels.names)?,
-            (None, Some(recordings)) if graphs && !binding.launches.is_empty() => {
-                outcome = recordings.run(&**device, binding, &self.key, stopwatch)?;
+        let next = self.likely_next(&plan);
+        let Self { model, plans, key, tracks, track, .. } = self;
+        let Shared { device, target, kernels, faults, profile, stopwatch, .. } = shared;
+        let Track { binding, recordings } = &mut tracks[*track];
+        let mut queue = || match recordings {
+            Some(recordings) if graphs && !binding.launches.is_empty() => {
+                recordings.run(&**device, binding, key, stopwatch)
             }
             _ => {
                 device.launch(&binding.launches)?;
                 stopwatch.lap(|seconds| &mut seconds.launch);
+                Ok(Outcome::default())
             }
-        }
-        self.plan_ahead(shared);
-        Ok(outcome)
+        };
+        let outcome = match (profile, next) {
+            (Some(profile), _) => profile.run(device, binding, model, &kernels.names).map(|()| Outcome::default()),
+            (None, None) => queue(),
+            (None, Some(next)) => {
+                let resources = Resources { target, kernels, faults, in_capture: false };
+                plans.helpers.clone().join(|| plans.foresee(model, &next, resources), queue)
+            }
+        };
+        plans.trim();
+        outcome
     }
 
-    /// Uses the time in which the device runs a prompt, so that the first decode step finds most of its plan made.
-    fn plan_ahead(&mut self, shared: &mut Shared) {
-        if let Some(next) = self.forecast.as_ref().and_then(|_| forecast::after_prompt(&self.model, &self.key)) {
-            self.plan_foreseen(shared, &next);
-        }
-        self.plans.trim();
+    /// After a prompt, the first decode step: a helper makes most of its plan while the prompt is launched and runs. A
+    /// short step whose tokens have come before is no prompt, but a check of drafts or the like.
+    fn likely_next(&self, plan: &Plan) -> Option<PlanKey> {
+        self.forecast.as_ref()?;
+        let is_prompt = self.plans.is_first_of_its_tokens(plan) || forecast::is_long_prompt(&self.model, &self.key);
+        is_prompt.then(|| forecast::after_prompt(&self.model, &self.key)).flatten()
     }
 
     /// Gives the first steps plans to start from.
     pub fn plan_first(&mut self, shared: &mut Shared) {
+        let Shared { target, kernels, faults, .. } = shared;
         for key in self.forecast.as_ref().map(|forecast| forecast.first_keys(&self.model)).unwrap_or_default() {
             self.plans.expect(&key);
-            self.plan_foreseen(shared, &key);
-        }
-    }
-
-    fn plan_foreseen(&mut self, shared: &mut Shared, key: &PlanKey) {
-        let Shared { target, kernels, faults, .. } = shared;
-        // Choosing a library's algorithm would take the device.
-        if target.gemm != GemmMode::Tuned {
-            // If the step comes, it meets any failure again.
-            _ = self.plans.get(&self.model, key, Resources { target, kernels, faults, in_capture: false });
+            self.plans.foresee(&self.model, &key, Resources { target, kernels, faults, in_capture: false });
         }
     }
 

@@ -29,11 +29,13 @@ pub(crate) struct Template {
 }
 
 /// What statistics and profiles say about a phase: its node, and the kernel whose work it does.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct PhaseOrigin {
     pub node: usize,
     pub name: NameId,
     pub traffic: usize,
+    /// Where its node's record lies in the kernel's parameters.
+    pub record_at: usize,
 }
 
 /// A field of `Params` that binding fills in.

@@ -89,8 +89,7 @@ impl Params {
     #[inline]
     pub fn push(&mut self, arg: &Arg) -> usize {
         let (size, align) = arg.extent();
-        // Alignments are powers of two, and most fields need no padding.
-        let at = (self.bytes.len() + align - 1) & !(align - 1);
+        let at = aligned(self.bytes.len(), align);
         if at > self.bytes.len() {
             self.bytes.resize(at, 0);
         }
@@ -114,6 +113,20 @@ impl Params {
         self.bytes.resize(self.bytes.len().next_multiple_of(self.align.max(1)), 0);
         self.bytes
     }
+}
+
+/// Where each of these fields lies, and then where the last one ends.
+pub(crate) fn offsets(fields: &[Field]) -> impl Iterator<Item = usize> {
+    fields.iter().map(|field| field.arg.extent()).chain([(0, 1)]).scan(0, |end, (size, align)| {
+        let at = aligned(*end, align);
+        *end = at + size;
+        Some(at)
+    })
+}
+
+/// As `next_multiple_of` for a power of two, without a division.
+fn aligned(at: usize, align: usize) -> usize {
+    (at + align - 1) & !(align - 1)
 }
 
 /// The macros of `kernels/common/arguments.cuh` that compile only if `Params` has exactly these fields.

@@ -15,6 +15,7 @@ use nibble_ops::Tensor;
 use rustc_hash::FxHashMap;
 
 use super::{Draft, Refine, Sources};
+use crate::helpers::Awaited;
 use crate::lock;
 use crate::model::ModelValue;
 
@@ -30,6 +31,16 @@ pub(super) struct Guess {
 /// For the output slot, shape and strides of a tensor in the earlier plan, a tensor with those that have taken their
 /// place. The slot tells apart outputs of one shape that change differently, as a product and its handed-over norm do.
 type Changes<'a> = FxHashMap<(usize, &'a [usize], &'a [usize]), &'a Tensor>;
+
+/// A helper's part. Waking up takes it about half as long as the `leading` nodes take the chain. For the other half it
+/// plans the next nodes as they were, only to get the operators' code and data into its core's caches.
+pub(super) fn help<R: Refine>(sources: Sources<'_>, leading: usize, guesser: &Awaited<Guesser<'_, R>>) {
+    for (index, node) in sources.model.nodes.iter().enumerate().skip(leading).take_while(|_| guesser.is_due()) {
+        let inputs: Vec<_> = node.inputs.iter().map(|&id| sources.tensor(id?, |_| None)).collect();
+        _ = catch_unwind(AssertUnwindSafe(|| sources.draft(index, &inputs)));
+    }
+    while guesser.wait().is_some_and(Guesser::work) {}
+}
 
 /// Plans the nodes after the `lead` on guessed inputs, in parts that any thread may take.
 pub(super) struct Guesser<'a, R> {
@@ -57,7 +68,7 @@ impl<'a, R: Refine> Guesser<'a, R> {
     }
 
     /// Does the next part, if one is left.
-    pub fn work(&self) -> bool {
+    fn work(&self) -> bool {
         let part = self.next_part.fetch_add(1, Ordering::Relaxed);
         let Some(done) = self.parts.get(part) else { return false };
         let start = self.lead.len() + part * PART;

@@ -2,14 +2,14 @@
 
 mod guesses;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, bail};
 use nibble_graph::ValueId;
 use nibble_ops::{Buffer, Call, NodePlan, Phase, Place, Planner, Target, Tensor};
 
 use self::guesses::{Guess, Guesser};
-use crate::helpers::Helpers;
+use crate::helpers::{Awaited, Helpers};
 use crate::model::{Model, ModelValue};
 use crate::template::Template;
 
@@ -18,7 +18,7 @@ const LEAD: usize = 24;
 /// The nodes that pay for waking a thread.
 const WORTH_A_THREAD: usize = 32;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct PlannedNode {
     pub outputs: Vec<Option<Tensor>>,
     pub buffers: Vec<(Buffer, usize)>,
@@ -70,48 +70,51 @@ impl<'a> Sources<'a> {
     }
 }
 
-pub(crate) struct Drafter<'a> {
-    sources: Sources<'a>,
-    /// By node: whether an input is known to differ from the earlier plan's.
-    stale: Vec<bool>,
-    /// For the first nodes. `None` where the earlier plan's node holds.
-    pub lead: Vec<Option<Draft>>,
-}
-
-impl<'a> Drafter<'a> {
-    /// Plans the first nodes. Without an earlier plan, all nodes are `stale`.
-    pub fn start(sources: Sources<'a>, mut stale: Vec<bool>) -> Result<Self> {
-        let mut lead = Vec::with_capacity(stale.len());
-        for _ in 0..LEAD.min(stale.len()) {
-            lead.push(next_draft(sources, &mut stale, [&[], &lead], None, |_, _: &mut Draft| Ok(()))?);
-        }
-        Ok(Self { sources, stale, lead })
-    }
-
-    /// Plans the nodes that are left. `refine` works on each as soon as it is there, while its calls are in the cache.
-    pub fn finish(self, helpers: &Helpers, refine: impl Refine) -> Result<Vec<Option<Draft>>> {
-        let Self { sources, mut stale, mut lead } = self;
-        let left = stale.len() - lead.len();
-        let mut chain = |guesses: &mut dyn Iterator<Item = Option<Guess>>| {
-            let mut rest = Vec::with_capacity(left);
-            for _ in 0..left {
-                rest.push(next_draft(sources, &mut stale, [&lead, &rest], guesses.next().flatten(), &refine)?);
+/// Plans the nodes that are `stale`, and those whose inputs turn out to differ from the earlier plan's. Gives `None` for
+/// each of the others. Helpers are woken if the nodes may be `many`.
+///
+/// `after_lead` sees the first nodes. What it gives works on each later one as soon as that is there, while its calls
+/// are in the cache.
+pub(crate) fn draft<R: Refine>(
+    sources: Sources<'_>,
+    mut stale: Vec<bool>,
+    many: Option<&Helpers>,
+    after_lead: impl FnOnce(&[Option<Draft>]) -> R,
+) -> Result<Vec<Option<Draft>>> {
+    let (count, leading) = (stale.len(), LEAD.min(stale.len()));
+    let threads = ((count - leading) / WORTH_A_THREAD).min(Helpers::threads());
+    let mut lead = OnceLock::new();
+    let rest = {
+        let (refine, guesser) = (OnceLock::new(), Awaited::default());
+        let helpers = many.filter(|_| threads > 1 && sources.base.is_some());
+        let chain = || {
+            let promise = guesser.promise();
+            let mut first = Vec::with_capacity(count);
+            for _ in 0..leading {
+                first.push(next_draft(sources, &mut stale, [&[], &first], None, |_, _: &mut Draft| Ok(()))?);
+            }
+            let lead = lead.get_or_init(|| first);
+            let refine = refine.get_or_init(|| after_lead(lead));
+            let guesser = promise.keep(helpers.and_then(|_| Guesser::new(sources, lead, refine)));
+            let (mut guesses, mut rest) = (guesser.into_iter().flat_map(Guesser::guesses), Vec::with_capacity(count));
+            for _ in leading..count {
+                rest.push(next_draft(sources, &mut stale, [lead, &rest], guesses.next().flatten(), refine)?);
             }
             anyhow::Ok(rest)
         };
-        let threads = (left / WORTH_A_THREAD).min(Helpers::threads());
-        let rest = match (threads > 1).then(|| Guesser::new(sources, &lead, &refine)).flatten() {
-            Some(guesser) => helpers.beside(threads - 1, || while guesser.work() {}, || chain(&mut guesser.guesses())),
-            None => chain(&mut std::iter::empty()),
-        };
-        lead.extend(rest?);
-        Ok(lead)
-    }
+        match helpers {
+            Some(helpers) => helpers.beside(threads - 1, || guesses::help(sources, leading, &guesser), chain),
+            None => chain(),
+        }
+    };
+    let mut drafts = lead.take().unwrap_or_default();
+    drafts.extend(rest?);
+    Ok(drafts)
 }
 
 /// Further work on a node's draft, on any thread.
-pub(crate) trait Refine: Fn(usize, &mut Draft) -> Result<()> + Sync {}
-impl<F: Fn(usize, &mut Draft) -> Result<()> + Sync> Refine for F {}
+pub(crate) trait Refine: Fn(usize, &mut Draft) -> Result<()> + Send + Sync {}
+impl<F: Fn(usize, &mut Draft) -> Result<()> + Send + Sync> Refine for F {}
 
 /// Deals with the node after the `settled` ones, and marks the readers of each output that differs from the earlier plan's.
 fn next_draft(

@@ -80,6 +80,7 @@ pub(super) fn slices(target: &Target, weights: &Packed, tokens: usize, wide: boo
         ..=8 => MOST_SLICES,
         _ if wide => 1,
         9..=128 => 4,
+        129..=256 if target.warpgroup_mma => 4,
         129..=256 => 2,
         _ => 1,
     };
@@ -132,6 +133,8 @@ pub(super) fn candidates(target: &Target, weights: &Packed, tokens: usize, slice
         33..=64 => &[64],
         _ if dense => &[192, 176, 160, 128, 96, 64],
         // The widest tile that the registers hold expands each weight the fewest times.
+        129..=192 if target.warpgroup_mma => &[192, 96, 64],
+        193..=256 if target.warpgroup_mma => &[256, 128, 96, 64],
         513.. if target.warpgroup_mma && slices == 1 => &[256, 128, 96, 64],
         513.. if target.warpgroup_mma => &[192, 128, 96, 64],
         _ if target.warpgroup_mma => &[128, 96, 64],

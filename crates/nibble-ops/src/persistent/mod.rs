@@ -9,7 +9,8 @@ use nibble_device::KernelSpec;
 pub(crate) use self::record::{Dealing, Form, ProductRecord};
 pub use self::run::{Merged, Run};
 use crate::linear::{MOST_SLICES, Packed};
-use crate::{Buffer, Call, Place};
+use crate::params::offsets;
+use crate::{Arg, Buffer, Call, Field, Place};
 
 /// The most tokens in such a step.
 pub(crate) const MOST_TOKENS: usize = 8;
@@ -116,6 +117,30 @@ impl Phase {
     /// How many of its last launches the profile times as phases.
     pub fn timed(&self) -> usize {
         1 + usize::from(self.routing().is_some())
+    }
+
+    /// Whether it is a mixer that differs from `old` at most in its record's numbers, such as a cache's rows.
+    pub fn is_renumbered(&self, old: &Self) -> bool {
+        let is_alike = |(new, old): (&Field, &Field)| {
+            new.arg == old.arg || matches!((&new.arg, &old.arg), (Arg::I32(_), Arg::I32(_)))
+        };
+        let Self { replaces, kind, record, tokens, input, residual, result, lead } = self;
+        self.is_mixer()
+            && (replaces, kind, tokens, input, residual, result, lead)
+                == (&old.replaces, &old.kind, &old.tokens, &old.input, &old.residual, &old.result, &old.lead)
+            && (&record.kernel, record.args.len()) == (&old.record.kernel, old.record.args.len())
+            && record.args.iter().zip(&old.record.args).all(is_alike)
+    }
+
+    /// Turns the `bytes` of the record of such an `old` phase into those of this one's.
+    pub fn renumber(&self, old: &Self, bytes: &mut [u8]) {
+        for ((new, old), at) in self.record.args.iter().zip(&old.record.args).zip(offsets(&self.record.args)) {
+            if let Arg::I32(number) = new.arg
+                && new.arg != old.arg
+            {
+                bytes[at..at + 4].copy_from_slice(&number.to_le_bytes());
+            }
+        }
     }
 
     fn is_mixer(&self) -> bool {

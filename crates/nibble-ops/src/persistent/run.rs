@@ -7,6 +7,7 @@ use nibble_device::table::MAX_PARAMS;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Kind, Phase, ProductRecord, Rows, SOURCE, token_class};
+use crate::params::offsets;
 use crate::{Arg, Buffer, Call, Field, Place, Target};
 
 /// Eight warps of workers, and four that help them.
@@ -29,6 +30,8 @@ pub struct Merged {
     pub calls: [Call; 2],
     /// Of the scratch that they were given.
     pub scratch_bytes: usize,
+    /// For each phase, where its record lies in the parameters of the second call.
+    pub records_at: Vec<usize>,
 }
 
 impl<'a> Run<'a> {
@@ -145,10 +148,13 @@ impl<'a> Run<'a> {
             })
             .int("tokens", self.phases[0].tokens);
         step.args.reserve(self.phases.iter().flat_map(|phase| phase.entries()).map(|entry| entry.args.len() + 2).sum());
+        // By phase: the first field of its last record.
+        let first_fields = vec![Cell::new(0); self.phases.len()];
         for (kind, first_name) in ["products[0]", "attentions[0]", "deltas[0]"].into_iter().enumerate() {
             let of_kind = self.phases.iter().enumerate().filter(|(_, phase)| discriminant(phase) == kind);
             let records = of_kind.flat_map(|(index, phase)| phase.records().map(move |record| (index, phase, record)));
             step = step.array(first_name, records, |call, name, (index, phase, (record, Rows { place, .. }))| {
+                first_fields[index].set(call.args.len());
                 let is_lead = place != phase.result.place;
                 let next = self.phases.get(index + 1).filter(|_| !is_lead);
                 let is_copied = moved.contains_key(&place.buffer) && outlives(place.buffer);
@@ -176,7 +182,9 @@ impl<'a> Run<'a> {
             .traffic(exchange_bytes)
             .writes_vectors("exchange", exchange)
             .int("vectors", vectors);
-        Merged { calls: [clear, step], scratch_bytes }
+        let offsets: Vec<_> = offsets(&step.args).collect();
+        let records_at = first_fields.iter().map(|field| offsets[field.get()]).collect();
+        Merged { calls: [clear, step], scratch_bytes, records_at }
     }
 
     fn routings(&self) -> impl Iterator<Item = &Call> {
@@ -228,7 +236,5 @@ fn is_tensor(buffer: Buffer) -> bool {
 }
 
 fn record_bytes(phase: &Phase) -> usize {
-    let after = |at: usize, (size, align): (usize, usize)| ((at + align - 1) & !(align - 1)) + size;
-    let bytes = |record: &Call| record.args.iter().map(|field| field.arg.extent()).fold(0, after).next_multiple_of(8);
-    phase.entries().map(bytes).sum()
+    phase.entries().filter_map(|record| offsets(&record.args).last()).map(|end| end.next_multiple_of(8)).sum()
 }
