@@ -59,7 +59,7 @@ DEVICE u64 warp_largest(u64 key) {
   return u64(high) << 32 | warp_largest(key >> 32 == high ? u32(key) : 0u);
 }
 
-// The link to scores that are known to be there, though the reader may not have waited for them itself.
+// The link to scores whose launch has ended. They may be read before the reader's own wait.
 struct Written {
   template <class Load>
   DEVICE static void receive(const void*, Load load) {

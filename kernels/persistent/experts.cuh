@@ -21,8 +21,10 @@ struct Routing {
   Projection up, down;
 };
 
-struct Chosen {
-  int experts[kWarp];  // by slot
+// What one expert adds to the token's output.
+struct Portion {
+  int slot, expert;
+  float share;
 };
 
 // `Product` is that of a single token, with kUnits units in a span.
@@ -37,7 +39,9 @@ class ExpertPhases {
   using Group = typename Product::template Group<R>;
 
  public:
-  using Choices = Briefs<Chosen, kFinishers>;
+  // The filler tells the finishers a layer's portions twice: by slot as soon as it has chosen, and later with their
+  // shares, in the order in which they are added.
+  using Choices = Briefs<Portion[kWarp], kFinishers>;
 
   // `layer` counts the launch's earlier routings.
   template <class R>
@@ -45,8 +49,9 @@ class ExpertPhases {
                           Choices& choices, u32 layer, Exchange& exchange) {
     const int lane = threadIdx.x % kWarp;
     if (routing.router.shared_gate) prefetch_shared(routing, routing.up), prefetch_shared(routing, routing.down);
-    const int expert = Choice(routing.router, 0, lane, exchange).expert;
-    choices.write(position_of(layer), [&](Chosen& chosen) { chosen.experts[lane] = expert; });
+    const Choice choice(routing.router, 0, lane, exchange);
+    const int expert = choice.expert;
+    tell(choices, position_of(layer, 0), {lane, expert, 0}, lane);
 
     const Product product(up);
     const Range own = up.own_tiles();
@@ -64,11 +69,12 @@ class ExpertPhases {
       const int begin = larger(own.begin - slot * tiles, 0), end = smaller(own.end - slot * tiles, tiles);
       product.fill_whole(filler, routing.up.unit_at(shuffle(expert, slot), begin, 0), end - begin, begin_piece);
     }
+    tell(choices, position_of(layer, 1), in_order(choice, lane), lane);
     if (pieces <= kBurst) filler.end_burst(first, pieces);
     fill_down(routing.down, down.own_tiles(), filler, expert);
   }
 
-  // The workers' part of the down projection. It calls `has_inputs` whenever a span of x is there.
+  // The workers' part of the down projection. It calls `has_inputs` whenever a batch's first spans of x are there.
   template <class R, class HasInputs>
   DEVICE static void work(const typename Product::Brief& brief, Worker<R>& worker, typename Product::Shared& shared,
                           Sums& sums, Exchange& exchange, HasInputs has_inputs) {
@@ -82,20 +88,23 @@ class ExpertPhases {
     auto& x = shared.spans[warp];
 #pragma unroll 1
     for (int tile = tiles.begin; tile < tiles.end; tile += Group<R>::kMost) {
-      Incoming incoming;
+      // A trip to L2 takes longer than a pass, so x is asked for two passes ahead.
+      Pass pass = {units};
+      Incoming incoming, coming;
       sums.await_room(worker.batches);
-      incoming.request(inputs_of({units}));
+      incoming.request(inputs_of(pass)), coming.request(inputs_of(pass.next()));
+      incoming.complete_with(coming, exchange, rows, inputs_of(pass), inputs_of(pass.next()));
+      has_inputs();
 #pragma unroll 1
-      for (Pass pass = {units}; pass.exists(); pass = pass.next()) {
+      for (; pass.exists(); pass = pass.next()) {
         const Turn turn = pass.template turn<R>(warp);
         const int place = pass.round * Group<R>::kMost;
         Group<R> group;
         group.open(worker, turn, tiles.end - tile, x.fragments(lane));
         if (pass.first > 0) group.resume(worker, sums, place);
         incoming.complete(exchange, rows, inputs_of(pass));
-        has_inputs();
         x.take(incoming, lane);
-        incoming.request(inputs_of(pass.next()));
+        incoming = coming, coming.request(inputs_of(pass.next().next()));
         group.finish(worker, turn, sums, place, false);
       }
       sums.hand_over(), ++worker.batches;
@@ -107,19 +116,16 @@ class ExpertPhases {
   DEVICE static void finish(const ProductRecord& up, const ProductRecord& down, const Routing& routing,
                             Finisher& finisher, Choices& choices, u32 layer, Exchange& exchange, int warp,
                             IsDone is_done) {
-    const int lane = threadIdx.x % kWarp, expert = choices.await(position_of(layer)).experts[lane];
-    // The warps that mix have until the first sums come to work out the shares.
-    const bool mixes = warp < smaller(Group<R>::kMost, down.own_tiles().size());
-    const Portion portion = mixes ? in_order(Choice(routing.router, 0, lane), lane) : Portion{};
-    finish_up(up, routing.up, finisher, expert, warp * kWarp + lane);
+    const int lane = threadIdx.x % kWarp;
+    finish_up(up, routing.up, finisher, learn(choices, position_of(layer, 0), lane).expert, warp * kWarp + lane);
     is_done();
+    const Portion portion = learn(choices, position_of(layer, 1), lane);
     finish_down<Group<R>::kMost>(down, routing.down, finisher, portion, exchange, warp, lane);
     is_done();
-    choices.release(position_of(layer));
   }
 
  private:
-  // One span of one round of the down projection. After the last comes one in which no warp has any units.
+  // One span of one round of the down projection. After the last come those in which no warp has any units.
   struct Pass {
     int units, round = 0, first = 0;  // of an expert's tile; and the span's first in its slice
 
@@ -142,15 +148,19 @@ class ExpertPhases {
     }
   };
 
-  DEVICE static Choices::Position position_of(u32 layer) {
-    return {int(layer % Choices::kCount), layer / Choices::kCount % 2};
+  // Of a layer's first or second message.
+  DEVICE static Choices::Position position_of(u32 layer, u32 second) {
+    return {int((2 * layer + second) % Choices::kCount), (2 * layer + second) / Choices::kCount % 2};
   }
 
-  // What one expert adds to the token's output.
-  struct Portion {
-    int slot, expert;
-    float share;
-  };
+  // By all lanes of the filler, and of the finishers.
+  DEVICE static void tell(Choices& choices, typename Choices::Position at, Portion own, int lane) {
+    choices.write(at, [&](Portion(&all)[kWarp]) { all[lane] = own; });
+  }
+  DEVICE static Portion learn(Choices& choices, typename Choices::Position at, int lane) {
+    const Portion own = choices.await(at)[lane];
+    return choices.release(at), own;
+  }
 
   // Lane i gets the portion that is added i-th.
   DEVICE static Portion in_order(const Choice& choice, int lane) {

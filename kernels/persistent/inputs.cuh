@@ -61,6 +61,13 @@ class Arriving {
     exchange.complete(x, [&] { return has_gaps(kTokens); }, [&] { fill_gaps(span); });
   }
 
+  // The same for two spans at once.
+  DEVICE void complete_with(Arriving& other, Exchange& exchange, const T* x, const Span& span, const Span& other_span) {
+    exchange.complete(
+        x, [&] { return has_gaps(kTokens) | other.has_gaps(kTokens); },
+        [&] { fill_gaps(span), other.fill_gaps(other_span); });
+  }
+
   // Follows a `request` of one token. All blocks asking for all tokens again and again would hold up those that they
   // wait for, so the others are asked for only once some of that one is there.
   DEVICE void complete_first(Exchange& exchange, const T* x, const Span& span) {

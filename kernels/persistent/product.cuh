@@ -15,8 +15,9 @@
 #include "persistent/inputs.cuh"
 #include "persistent/pieces.cuh"
 
-// At most kTokens tokens, and kUnits units in a span. Without kHasNarrow no product is narrow.
-template <int kTokens, int kUnits, bool kHasNarrow>
+// At most kTokens tokens, and kUnits units in a span. Without kHasNarrow no product is narrow, and without kHasExperts
+// none is the experts'.
+template <int kTokens, int kUnits, bool kHasNarrow, bool kHasExperts>
 class ProductPhase {
   // So much of x leaves too few registers for the next span or a second tile.
   static constexpr bool kIsCramped = kTokens * kUnits > 32;
@@ -109,10 +110,14 @@ class ProductPhase {
     const ProductPhase phase(record, brief.tiles);
     Group<R> group;
     X& x = shared.spans[worker.warp];
-    if (!is_narrow(record)) group.open(worker, turn, phase.tiles.size(), x.fragments(worker.lane));
+    const auto open = [&] { group.open(worker, turn, phase.tiles.size(), x.fragments(worker.lane)); };
+    // The experts' x is there long before their weights.
+    const bool opens_late = kHasExperts && record.form == kExpertsUp;
+    if (!is_narrow(record) && !opens_late) open();
     Incoming incoming;
     phase.start(group, incoming, turn, worker, shared, sums, exchange, tokens, has_inputs);
     if (is_narrow(record)) return phase.multiply_narrow(worker, x, sums);
+    if (opens_late) open();
     phase.go_on(group, incoming, turn, worker, x, sums, exchange, tokens);
   }
 

@@ -17,7 +17,7 @@
 
 #include "persistent/product.cuh"
 #include "ptx/registers.cuh"
-using Product = ProductPhase<TOKENS, SPAN_UNITS, NARROW>;
+using Product = ProductPhase<TOKENS, SPAN_UNITS, NARROW, (ROUTINGS > 0)>;
 
 #if ATTENTIONS
 #include "attention/variant.cuh"

@@ -68,6 +68,15 @@ def test_every_calling_style_takes_it(nibble, seeded, style):
     check(nibble, seeded(shape, **form), 1, [12, 1, 1, 1, 1], style)
 
 
+def test_a_session_that_goes_from_cache_to_cache_has_the_chains_bits(nibble, tiny):
+    """Each plan's table is then the last one's, with other numbers."""
+    sessions = [nibble.open(tiny), nibble.open(tiny, persistent=0)]
+    for capacity in 5, 9, 6:
+        runs = (Generation(session, tiny, Style.FIXED, capacity=capacity) for session in sessions)
+        assert_same_bits(*(run.feed(tokens(1, 4), [1] * 4) for run in runs), f"logits with a cache of {capacity}")
+    assert sessions[0].stats["persistent_steps"] == 12
+
+
 @pytest.mark.parametrize("batch", [1, 3])
 def test_a_hybrid_has_the_chains_bits(nibble, seeded, batch):
     check(nibble, seeded(replace(SHAPES["tiny-hybrid"], context=1024)), batch, [1, 9, 1, 1])
@@ -113,7 +122,7 @@ def test_a_packed_cache_has_the_chains_bits(nibble, tiny, packed, flags, batch):
     ("name", "flags", "options"),
     [
         ("qwen3", ("--kv", "turbo3", "--recent", 128), {}),
-        ("qwen2-separate-qkv", ("--keys", "q8", "--values", "turbo2", "--recent", 20), {"batch_invariant": 1}),
+        ("qwen2-separate-qkv", ("--keys", "q8", "--values", "turbo2", "--recent", 22), {"batch_invariant": 1}),
         ("llama-asymmetric-bf16", ("--kv", "q8"), {}),
     ],
     ids=["qwen3", "qwen2", "llama"],

@@ -68,11 +68,11 @@ fn a_decoders_kernels_are_compiled_before_any_step() {
 fn the_step_after_a_prompt_is_planned_with_it() {
     // Both inputs have a token axis, so a next step in which only one had shrunk would not be found again.
     let names = ["input_ids", "position_ids"];
-    let allocations = ["0", "1"].map(|ahead| {
+    let allocations = [("0", 64), ("1", 64), ("1", 8)].map(|(ahead, prompt)| {
         let graph = graph(&names, &[("Add", &names, "y")], &["y"]);
         let runner = Runner::on(Arc::new(Spy(nibble_emulator::open().unwrap())), graph, &[("compile_ahead", ahead)]);
         let mut bound = Bound::new(&[&[1; 128], &[2; 128]], 1);
-        [64, 1].map(|tokens| {
+        [prompt, 1].map(|tokens| {
             bound.inputs.iter_mut().for_each(|input| input.shape = vec![2, tokens]);
             let before = ALLOCATIONS.get();
             runner.step(&mut bound).unwrap();
@@ -81,7 +81,7 @@ fn the_step_after_a_prompt_is_planned_with_it() {
             allocations
         })[1]
     });
-    assert!(2 * allocations[1] < allocations[0], "{allocations:?}");
+    assert!(2 * allocations[1].max(allocations[2]) < allocations[0], "{allocations:?}");
 }
 
 /// `y = 151 * x` and then `z = 151 * w`, in 300 launches.
@@ -114,10 +114,10 @@ fn a_wrong_guess_of_a_shape_changes_no_plan() {
 fn a_long_step_is_recorded_and_patched_behind_an_eager_run() {
     let runner = two_chains();
     (0..4).for_each(|_| check_chains(&runner, [2, 2]));
-    assert_eq!(runner.counts(STEPS), [2, 1, 2, 0]);
+    assert_eq!(runner.counts(STEPS), [3, 1, 1, 0], "so long a graph gets one more step to be instantiated");
     check_chains(&runner, [3, 3]);
-    assert_eq!(runner.counts(STEPS), [2, 1, 3, 0], "a graph that is in use is patched at once");
+    assert_eq!(runner.counts(STEPS), [3, 1, 2, 0], "a graph that is in use is patched at once");
     check_chains(&runner, [3, 0]);
     (0..2).for_each(|_| check_chains(&runner, [4, 4]));
-    assert_eq!(runner.counts(STEPS), [4, 1, 4, 0]);
+    assert_eq!(runner.counts(STEPS), [5, 1, 3, 0]);
 }
