@@ -1,4 +1,4 @@
-"""Layers of a router and its experts in the one-kernel step: their forms, and the graphs that must stay on the chain."""
+"""Layers of a router and its experts in the one-kernel step: their forms, and what must stay on the chain."""
 
 import numpy as np
 import pytest

@@ -47,6 +47,14 @@ def test_several_wide_tiles_a_block(nibble, dtype, rows):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [150, 250])
+@pytest.mark.parametrize(("k", "n"), [(12288, 4096), (1184, 24576)])
+def test_a_large_batch_at_a_models_widths(nibble, k, n, tokens):
+    """On Hopper, one tile may hold all these tokens."""
+    check(nibble, tokens, quantised(k, n), bias=True, columns=512)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("invariant", [0, 1])
 def test_wide_tiles_with_a_gate_and_a_residual_have_the_bits_of_the_portable_kernel(nibble, invariant):
     case, provider = feed_forward(3000, 4088, 4092), nibble.with_options(batch_invariant=invariant)
