@@ -57,7 +57,7 @@ class ExpertPhases {
     const Range own = up.own_tiles();
     const int tiles = routing.up.tiles;
     // Memory has stood idle, and no hand-over is due for a while, so the first pieces go out at once.
-    constexpr int kBurst = smaller(6, R::kSlots - Group<R>::kMost * kMostPieces);
+    constexpr int kBurst = smaller(4, R::kSlots - Group<R>::kMost * kMostPieces);
     const typename R::Position first = filler.next();
     int pieces = 0;
     const auto begin_piece = [&](u32 bytes) {
