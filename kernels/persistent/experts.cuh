@@ -43,13 +43,13 @@ class ExpertPhases {
   // shares, in the order in which they are added.
   using Choices = Briefs<Portion[kWarp], kFinishers>;
 
-  // `layer` counts the launch's earlier routings.
+  // `layer` counts the launch's earlier routings. The product `after` follows the experts.
   template <class R>
-  DEVICE static void fill(const ProductRecord& up, const ProductRecord& down, const Routing& routing, Filler<R>& filler,
-                          Choices& choices, u32 layer, Exchange& exchange) {
+  DEVICE static void fill(const ProductRecord& up, const ProductRecord& down, const ProductRecord& after,
+                          const Routing& routing, Filler<R>& filler, Choices& choices, u32 layer, Exchange& exchange) {
     const int lane = threadIdx.x % kWarp;
     if (routing.router.shared_gate) prefetch_shared(routing, routing.up), prefetch_shared(routing, routing.down);
-    const Choice choice(routing.router, 0, lane, exchange);
+    const Choice choice(routing.router, 0, lane, Trickle(exchange, after));
     const int expert = choice.expert;
     tell(choices, position_of(layer, 0), {lane, expert, 0}, lane);
 
@@ -125,6 +125,35 @@ class ExpertPhases {
   }
 
  private:
+  // The filler's link to the scores (common/link.cuh). Memory is idle until they come, so with each look it asks for a
+  // few of the block's weights of a later product in L2. All at once they would hold up the hand-overs.
+  class Trickle {
+   public:
+    DEVICE Trickle(Exchange& exchange, const ProductRecord& later) : exchange_(exchange) {
+      const Range tiles = later.own_tiles();
+      const u32 tile_bytes = ceil_div<u32>(later.k, kUnitInputs) * kUnitBytes;
+      next_ = later.weights + u64(u32(tiles.begin)) * tile_bytes,
+      left_ = later.form <= kGated ? tiles.size() * tile_bytes : 0;
+    }
+
+    template <class Load>
+    DEVICE void receive(const void* from, Load load) {
+      exchange_.receive(from, [&](auto& read) {
+        const u32 bytes = smaller(left_, kBytes);
+        if (elect_one() && bytes) prefetch_bulk(next_, bytes);
+        next_ += bytes, left_ -= bytes;
+        load(read);
+      });
+    }
+
+   private:
+    static constexpr u32 kBytes = 4096;
+
+    Exchange& exchange_;
+    const u8* next_;
+    u32 left_;
+  };
+
   // One span of one round of the down projection. After the last come those in which no warp has any units.
   struct Pass {
     int units, round = 0, first = 0;  // of an expert's tile; and the span's first in its slice
