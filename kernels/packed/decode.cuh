@@ -100,16 +100,29 @@ DEVICE void send(T* to, float low, float high, u32 gates) {
   Link::send(reinterpret_cast<u32*>(to), pack_pair<T>(gated(low, low_of<T>(gates)), gated(high, high_of<T>(gates))));
 }
 
+// What a lane needs to finish a column, other than the warps' results.
+struct Ending {
+  int head;
+  i64 offset;
+  u32 gates[kLaneChannels / 2];
+  Rotation rotation;
+
+  Ending() = default;
+  DEVICE Ending(const Params& p, const Cursor<Variant>& at, int index, int lane) : rotation(lane) {
+    const attention::Column column(p.problem, at, index);
+    head = column.head, offset = column.offset(p.problem, at) + lane * kLaneChannels;
+#pragma unroll
+    for (int i = 0; i < kLaneChannels; i += 2) gates[i / 2] = has_outputs(lane) ? gates_at(p, at, offset + i) : 0;
+  }
+
+  DEVICE static bool has_outputs(int lane) { return lane * kLaneChannels < kHead; }
+};
+
 // Merges the warps' results for one column. Writes the output if this is the query tile's only chunk, and a partial
 // otherwise.
 template <class Link>
-DEVICE void finish(const Params& p, const Cursor<Variant>& at, const Shared& shared, int index, int lane) {
-  const attention::Column column(p.problem, at, index);
-  const i64 offset = column.offset(p.problem, at) + lane * kLaneChannels;
-  const bool has_outputs = lane * kLaneChannels < kHead;
-  u32 gates[kLaneChannels / 2];
-#pragma unroll
-  for (int i = 0; i < kLaneChannels; i += 2) gates[i / 2] = has_outputs ? gates_at(p, at, offset + i) : 0;
+DEVICE void finish(const Params& p, const Cursor<Variant>& at, const Shared& shared, int index, const Ending& ending,
+                   int lane) {
   float maximum = kNoMaximum, total = 0;
 #pragma unroll
   for (const auto& warp : shared.warps) maximum = fmaxf(maximum, warp.partials[index].maximum);
@@ -123,17 +136,18 @@ DEVICE void finish(const Params& p, const Cursor<Variant>& at, const Shared& sha
 #pragma unroll
     for (int i = 0; i < kLaneChannels; ++i) sums.at[i] = fmaf(values.at[i], factor, sums.at[i]);
   }
-  Rotation(lane).apply_transposed(sums);
+  ending.rotation.apply_transposed(sums);
   constexpr float kUnit = Values::kStep / kPadded;
   if (at.chunks > 1) {
     Partial<Variant>& partial = *p.merging.partial(p.schedule, at, at.chunk, index);
     sums.store(reinterpret_cast<float*>(partial.values), kHead, kUnit, lane);
     if (lane == 0) partial.maximum = maximum, partial.total = total;
   } else {
-    const float factor = kUnit * p.scoring.normalizer(maximum, total, column.head);
+    const float factor = kUnit * p.scoring.normalizer(maximum, total, ending.head);
 #pragma unroll
     for (int i = 0; i < kLaneChannels; i += 2)
-      if (has_outputs) send<Link>(p.y + offset + i, sums.at[i] * factor, sums.at[i + 1] * factor, gates[i / 2]);
+      if (Ending::has_outputs(lane))
+        send<Link>(p.y + ending.offset + i, sums.at[i] * factor, sums.at[i + 1] * factor, ending.gates[i / 2]);
   }
 }
 
@@ -155,8 +169,7 @@ DEVICE Range packed_rows(const Params& p, const Cursor<V>& at) {
 template <class Link>
 DEVICE void decode(const Params& p, Shared& shared, Cursor<Variant>& at, Link& link, int warp, int lane,
                    LoadedStrip at_hand = {}) {
-  // In a phase, more would queue ahead of the queries.
-  constexpr int kEarlyStrips = kSame<Link, BetweenLaunches> ? kStages : 1;
+  constexpr bool kIsPhase = !kSame<Link, BetweenLaunches>;
   const auto fill_tables = [&](int thread, int threads) {
     if constexpr (kValueTable > 0) fill_table<Keys>(shared.tables, thread, threads);
     fill_table<Values>(shared.tables + kValueTable, thread, threads);
@@ -168,24 +181,27 @@ DEVICE void decode(const Params& p, Shared& shared, Cursor<Variant>& at, Link& l
     // What follows from the lane is worked out anew in each part, so that it holds no registers through the others.
     lane = opaque(lane) & (kWarp - 1);
     ExactPass<kHasRecent> exact(p, at, shared.newest);
-    if constexpr (kSame<Link, BetweenLaunches>) {
-      exact.prefetch(), exact.load_ahead(warp, lane);
-    } else {
+    if constexpr (kIsPhase) {
       exact.take_ahead(at_hand, kSendsStrips && first, warp), at_hand = {};
+    } else {
+      exact.prefetch(), exact.load_ahead(warp, lane);
     }
     exact.request();
     const Range all = packed_rows(p, at), rows = {all.begin + warp * kStrip, warp < kStreamers ? all.end : 0};
     Ring ring(p.problem, at, rows, own.stages, lane);
-    ring.fill(p.problem, at, kEarlyStrips);
+    // In a phase, more than one strip would queue ahead of the queries.
+    const int early_strips = kIsPhase && rows.size() > kKeys ? 1 : kStages;
+    ring.fill(p.problem, at, early_strips);
+    if constexpr (kIsPhase) exact.clear_ahead(lane);
+    const u32 table = shared_address(shared.tables) + 4 * lane;
+    State state(p.problem, at, shared.queries, table, table + kValueTable * sizeof(TableEntry), lane);
     // The last two warps are the last to get a head to prepare.
     if (kFused && first && warp >= kWarps - 2) fill_tables(warp % 2 * kWarp + lane, 2 * kWarp);
     prepare(p, at, shared, shared.newest, link, warp, lane);
-    ring.fill(p.problem, at, kStages - kEarlyStrips);
+    ring.fill(p.problem, at, kStages - early_strips);
     exact.await();
     sync_block();
 
-    const u32 table = shared_address(shared.tables) + 4 * lane;
-    State state(p.problem, at, shared.queries, table, table + kValueTable * sizeof(TableEntry), lane);
     exact.add_to(state, warp, lane);
     state.turn_to_packed();
     for (int row = rows.begin; row < rows.end; row += kKeys) {
@@ -195,13 +211,18 @@ DEVICE void decode(const Params& p, Shared& shared, Cursor<Variant>& at, Link& l
       ring.refill(p.problem, at);
     }
     if (warp < kStreamers) state.write(own.partials);
-    // A warp without packed rows has time for this while the others take theirs.
-    const bool has_time = rows.begin >= rows.end;
+    // A warp without packed rows has time for this while the others take theirs. A phase has time while its results
+    // are on their way.
+    const bool has_time = !kIsPhase && rows.begin >= rows.end;
     if (has_time) exact.append(warp, lane);
-    sync_block();
 
+    // The last warps have the fewest packed rows, and so time to get ready.
     lane = opaque(lane) & (kWarp - 1);
-    if (warp < columns_of(p.problem, at)) finish<Link>(p, at, shared, warp, lane);
+    const int column = kWarps - 1 - warp;
+    const bool finishes = column < columns_of(p.problem, at);
+    const Ending ending = finishes ? Ending(p, at, column, lane) : Ending();
+    sync_block();
+    if (finishes) finish<Link>(p, at, shared, column, ending, lane);
     if (!has_time) exact.append(warp, lane);
     exact.keep();
     if (at.chunks == 1) {

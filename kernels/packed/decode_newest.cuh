@@ -68,18 +68,20 @@ class ExactPass {
     only_change_ = rows().only_change();
   }
 
+  // Clears that strip's junk, and so waits for its loads. A phase has time for this. Otherwise `add_to` does it.
+  DEVICE void clear_ahead(int lane) {
+    if (is_ahead_ && !is_cleared_) cleared_.take(ahead_, strip_, strips_.held, all_parts(), lane);
+    is_cleared_ = true;
+  }
+
   // Once the ring is filled.
   DEVICE void await() const {
     if (kFused && is_due()) await_copies<kStages>();
   }
 
-  // After that, `prepare` and a barrier.
-  DEVICE void add_to(State& state, int warp, int lane) const {
-    if (is_ahead_) {
-      ExactStrip rows;
-      rows.take(ahead_, strip_, strips_.held, all_parts(), lane);
-      state.add_exact(p_.scoring, rows, strip_, false, [](int) {});
-    }
+  // After those, `prepare` and a barrier.
+  DEVICE void add_to(State& state, int warp, int lane) {
+    if (is_ahead_) clear_ahead(lane), state.add_exact(p_.scoring, cleared_, strip_, false, [](int) {});
     if (!is_due() || warp >= kStreamers) return;
     const int last = strips_.own(), first_own = larger(strip_of(visible_to(p_, at_, 0).end - 1), 0);
     // What the warp takes after the strips that fall to it by their numbers.
@@ -109,10 +111,10 @@ class ExactPass {
     }
   }
 
-  // With FUSED, appends the step's key and value. No query of this step reads them, so two warps do it late: those
-  // before the two with an extra strip, which with four columns have none to finish either.
+  // With FUSED, appends the step's key and value. No query of this step reads them, so two warps do it late. With
+  // four columns they have none to finish.
   DEVICE void append(int warp, int lane) const {
-    const u32 side = kWarps - 3 - warp;
+    const u32 side = 3 - warp;
     if (!kFused || !writes() || side > 1) return;
     const Role role = side ? kValue : kKey;
     using Share = Stored<f16>;
@@ -151,8 +153,9 @@ class ExactPass {
   Newest<kExact>& newest_;
   ExactStrips strips_;
   LoadedStrip ahead_;
+  ExactStrip cleared_ = {};
   int strip_;
-  bool is_ahead_;
+  bool is_ahead_, is_cleared_ = false;
   ExactRow* only_change_ = nullptr;
 };
 
@@ -165,6 +168,7 @@ class ExactPass<false> {
   DEVICE void load_ahead(int, int) {}
   DEVICE void take_ahead(const LoadedStrip&, bool, int) {}
   DEVICE void request() {}
+  DEVICE void clear_ahead(int) {}
   DEVICE void await() const {}
   DEVICE void add_to(State&, int, int) const {}
   DEVICE void append(int, int) const {}

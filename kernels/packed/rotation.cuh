@@ -57,6 +57,7 @@ struct Channels {
 // A lane's part in multiplying by sqrt(P) R.
 class Rotation {
  public:
+  Rotation() = default;
   DEVICE explicit Rotation(int lane) {
     const int first = lane * kLaneChannels;
     const bool high = first & 64;

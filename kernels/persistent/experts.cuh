@@ -35,10 +35,15 @@ class ExpertPhases {
 
   using Incoming = Arriving<1, kUnits>;
   using Sums = BatchSums<1>;
-  template <class R>
-  using Group = typename Product::template Group<R>;
+  static constexpr int kBatchTiles = 2;
+  static_assert(kRounds * kBatchTiles <= Sums::kTiles);
 
  public:
+  struct Shared {
+    typename Product::Shared product;
+    Staged<1, kUnits> second_spans[kWorkerWarps];
+  };
+
   // The filler tells the finishers a layer's portions twice: by slot as soon as it has chosen, and later with their
   // shares, in the order in which they are added.
   using Choices = Briefs<Portion[kWarp], kFinishers>;
@@ -47,72 +52,72 @@ class ExpertPhases {
   template <class R>
   DEVICE static void fill(const ProductRecord& up, const ProductRecord& down, const ProductRecord& after,
                           const Routing& routing, Filler<R>& filler, Choices& choices, u32 layer, Exchange& exchange) {
-    const int lane = threadIdx.x % kWarp;
+    const int lane = threadIdx.x % kWarp, tiles = routing.up.tiles;
+    const Range own = up.own_tiles();
+    int slot = u32(own.begin) / tiles;
     if (routing.router.shared_gate) prefetch_shared(routing, routing.up), prefetch_shared(routing, routing.down);
     const Choice choice(routing.router, 0, lane, Trickle(exchange, after));
     const int expert = choice.expert;
     tell(choices, position_of(layer, 0), {lane, expert, 0}, lane);
 
-    const Product product(up);
-    const Range own = up.own_tiles();
-    const int tiles = routing.up.tiles;
     // Memory has stood idle, and no hand-over is due for a while, so the first pieces go out at once.
-    constexpr int kBurst = smaller(4, R::kSlots - Group<R>::kMost * kMostPieces);
-    const typename R::Position first = filler.next();
-    int pieces = 0;
-    const auto begin_piece = [&](u32 bytes) {
-      if (pieces == kBurst) filler.end_burst(first, pieces);
-      pieces++ < kBurst ? filler.begin_in_burst() : filler.begin_paced(bytes);
-    };
+    Burst<R, smaller(7, R::kSlots - 2 * kMostPieces)> burst(filler);
 #pragma unroll 1
-    for (int slot = u32(own.begin) / tiles; slot * tiles < own.end && slot < kSlots; ++slot) {
+    for (; slot * tiles < own.end && slot < kSlots; ++slot) {
       const int begin = larger(own.begin - slot * tiles, 0), end = smaller(own.end - slot * tiles, tiles);
-      product.fill_whole(filler, routing.up.unit_at(shuffle(expert, slot), begin, 0), end - begin, begin_piece);
+      Product(up).fill_whole(burst, routing.up.unit_at(shuffle(expert, slot), begin, 0), end - begin);
     }
-    tell(choices, position_of(layer, 1), in_order(choice, lane), lane);
-    if (pieces <= kBurst) filler.end_burst(first, pieces);
-    fill_down(routing.down, down.own_tiles(), filler, expert);
+    // The shares take a while, so they follow the first batch's requests. The next may need them, to get room.
+    const Range rows = down.own_tiles();
+    int tile = rows.begin;
+#pragma unroll 1
+    do {
+      fill_down(routing.down, {tile, smaller(tile + kBatchTiles, rows.end)}, burst, expert);
+      if (tile == rows.begin) tell(choices, position_of(layer, 1), in_order(choice, lane), lane);
+    } while ((tile += kBatchTiles) < rows.end);
+    burst.finish();
   }
 
   // The workers' part of the down projection. It calls `has_inputs` whenever a batch's first spans of x are there.
   template <class R, class HasInputs>
-  DEVICE static void work(const typename Product::Brief& brief, Worker<R>& worker, typename Product::Shared& shared,
-                          Sums& sums, Exchange& exchange, HasInputs has_inputs) {
-    static_assert(kRounds * Group<R>::kMost <= Sums::kTiles);
+  DEVICE static void work(const typename Product::Brief& brief, Worker<R>& worker, Shared& shared, Sums& sums,
+                          Exchange& exchange, HasInputs has_inputs) {
+    static_assert(R::kSlots >= 2 * kMostPieces, "the ring holds two jobs");
     const T* const rows = brief.record.x;
     const Range tiles = brief.tiles;
     const int k = brief.record.k, units = ceil_div<u32>(k, kUnitInputs), warp = worker.warp, lane = worker.lane;
-    const auto inputs_of = [&](Pass pass) {
-      return typename Incoming::Span(rows + pass.slot(warp) * k, 0, k, pass.span(warp), 1, lane);
+    const auto inputs_of = [&](Pass pass, int i) {
+      return typename Incoming::Span(rows + pass.slot(i, warp) * k, 0, k, pass.span(i, warp), 1, lane);
     };
-    auto& x = shared.spans[warp];
+    auto &first_x = shared.product.spans[warp], &second_x = shared.second_spans[warp];
 #pragma unroll 1
-    for (int tile = tiles.begin; tile < tiles.end; tile += Group<R>::kMost) {
-      // A trip to L2 takes longer than a pass, so x is asked for two passes ahead.
-      Pass pass = {units};
-      Incoming incoming, coming;
+    for (int tile = tiles.begin; tile < tiles.end; tile += kBatchTiles) {
+      Pass pass = {units, smaller(kBatchTiles, tiles.end - tile)};
+      Incoming first, second;
       sums.await_room(worker.batches);
-      incoming.request(inputs_of(pass)), coming.request(inputs_of(pass.next()));
-      incoming.complete_with(coming, exchange, rows, inputs_of(pass), inputs_of(pass.next()));
-      has_inputs();
+      first.request(inputs_of(pass, 0)), second.request(inputs_of(pass, 1));
 #pragma unroll 1
-      for (; pass.exists(); pass = pass.next()) {
+      for (; pass.jobs() > 0; pass = pass.next()) {
         const Turn turn = pass.template turn<R>(warp);
-        const int place = pass.round * Group<R>::kMost;
-        Group<R> group;
-        group.open(worker, turn, tiles.end - tile, x.fragments(lane));
-        if (pass.first > 0) group.resume(worker, sums, place);
-        incoming.complete(exchange, rows, inputs_of(pass));
-        x.take(incoming, lane);
-        incoming = coming, coming.request(inputs_of(pass.next().next()));
-        group.finish(worker, turn, sums, place, false);
+        TileGroup<R, 2, true> group;
+        const int own_jobs = pass.slot(1, warp) < kSlots ? 2 : 1;
+        group.open(worker, turn, own_jobs, first_x.fragments(lane), second_x.fragments(lane));
+        if (pass.first > 0) group.resume(worker, sums, pass.job);
+        const auto unit = group.template expand_ahead<kUnitSteps>(lane);
+        first.complete_with(second, exchange, rows, inputs_of(pass, 0), inputs_of(pass, 1));
+        if (pass.job + pass.first == 0) has_inputs();
+        first_x.take(first, lane), second_x.take(second, lane);
+        if (pass.next().jobs() > 0) first.request(inputs_of(pass.next(), 0)), second.request(inputs_of(pass.next(), 1));
+        group.multiply_ahead(unit);
+        group.finish(worker, turn, sums, pass.job, false);
+        if (own_jobs < smaller(pass.jobs(), 2)) group.pass_over(worker, turn);
       }
       sums.hand_over(), ++worker.batches;
     }
   }
 
   // The finishers' part of both phases. It calls `is_done` after each.
-  template <class R, class Finisher, class IsDone>
+  template <class Finisher, class IsDone>
   DEVICE static void finish(const ProductRecord& up, const ProductRecord& down, const Routing& routing,
                             Finisher& finisher, Choices& choices, u32 layer, Exchange& exchange, int warp,
                             IsDone is_done) {
@@ -120,7 +125,7 @@ class ExpertPhases {
     finish_up(up, routing.up, finisher, learn(choices, position_of(layer, 0), lane).expert, warp * kWarp + lane);
     is_done();
     const Portion portion = learn(choices, position_of(layer, 1), lane);
-    finish_down<Group<R>::kMost>(down, routing.down, finisher, portion, exchange, warp, lane);
+    finish_down(down, routing.down, finisher, portion, exchange, warp, lane);
     is_done();
   }
 
@@ -154,26 +159,35 @@ class ExpertPhases {
     u32 left_;
   };
 
-  // One span of one round of the down projection. After the last come those in which no warp has any units.
+  // A batch of the down projection has a job for each round and tile, in that order. The workers take two jobs at once,
+  // which hides the latency of each one's sums. A pass is one span of those two.
   struct Pass {
-    int units, round = 0, first = 0;  // of an expert's tile; and the span's first in its slice
+    int units, tiles;        // of an expert's tile; of the batch
+    int job = 0, first = 0;  // the first of the two; the span's first unit in its slice
 
-    DEVICE bool exists() const { return round < kRounds; }
+    // From this pass on.
+    DEVICE int jobs() const { return kRounds * tiles - job; }
     DEVICE int left() const { return ceil_div<u32>(units, kSlices) - first; }
-    DEVICE Pass next() const { return left() > kUnits ? Pass{units, round, first + kUnits} : Pass{units, round + 1}; }
+    DEVICE Pass next() const {
+      return left() > kUnits ? Pass{units, tiles, job, first + kUnits} : Pass{units, tiles, job + 2};
+    }
 
-    DEVICE int slot(int warp) const { return u32(round * kWorkerWarps + warp) / kSlices; }
-    DEVICE Range span(int warp) const {
+    // These are about the i-th of the two jobs. A warp without a slot has no units.
+    DEVICE int tile(int i) const { return tiles == 1 ? 0 : i; }
+    DEVICE int slot(int i, int warp) const {
+      return u32((tiles == 1 ? job + i : job / 2) * kWorkerWarps + warp) / kSlices;
+    }
+    DEVICE Range span(int i, int warp) const {
       const Range slice = share(units, kSlices, u32(warp) % kSlices);
       const int begin = slice.begin + first;
-      return {begin, slot(warp) < kSlots ? smaller(begin + kUnits, slice.end) : begin};
+      return {begin, slot(i, warp) < kSlots ? smaller(begin + kUnits, slice.end) : begin};
     }
 
     template <class R>
     DEVICE Turn turn(int warp) const {
       const Pieces<R, kUnits> pieces(left());
       const int own = warp >> pieces.shift, offset = (warp - (own << pieces.shift)) * pieces.warp_bytes;
-      return {u8(kWorkerWarps >> pieces.shift), u8(own), u16(offset), 0, u16(span(warp).size())};
+      return {u8(kWorkerWarps >> pieces.shift), u8(own), u16(offset), 0, u16(span(0, warp).size())};
     }
   };
 
@@ -207,17 +221,17 @@ class ExpertPhases {
       prefetch_bulk(projection.unit_at(routing.router.experts, 0, units.begin), units.size() * kUnitBytes);
   }
 
-  template <class R>
-  DEVICE static void fill_down(const Projection& down, Range tiles, Filler<R>& filler, int expert) {
+  // The batch may be empty.
+  template <class R, int kBurst>
+  DEVICE static void fill_down(const Projection& down, Range batch, Burst<R, kBurst>& burst, int expert) {
     const int first_unit = expert * down.tiles * down.units;
 #pragma unroll 1
-    for (int tile = tiles.begin; tile < tiles.end; tile += Group<R>::kMost) {
-      const int count = smaller(Group<R>::kMost, tiles.end - tile);
+    for (Pass pass = {down.units, batch.size()}; pass.jobs() > 0; pass = pass.next()) {
 #pragma unroll 1
-      for (Pass pass = {down.units}; pass.exists(); pass = pass.next()) {
-        Pieces<R, kUnits>(pass.left()).fill(filler, down.unit_at(0, tile, 0), count, down.units, [&](int warp) {
-          const int first = shuffle(first_unit, pass.slot(warp));
-          const Range span = pass.span(warp);
+      for (int i = 0; i < smaller(pass.jobs(), 2); ++i) {
+        Pieces<R, kUnits>(pass.left()).fill(burst, down.unit_at(0, batch.begin + pass.tile(i), 0), 1, 0, [&](int warp) {
+          const int first = shuffle(first_unit, pass.slot(i, warp));
+          const Range span = pass.span(i, warp);
           return Range{first + span.begin, first + span.end};
         });
       }
@@ -246,15 +260,15 @@ class ExpertPhases {
     }
   }
 
-  // A batch has kTiles tiles, and a warp takes one. Each group of 8 lanes finishes every fourth portion's pairs.
-  template <int kTiles, class Finisher>
+  // A warp takes one tile of a batch. Each group of 8 lanes finishes every fourth portion's pairs.
+  template <class Finisher>
   DEVICE static void finish_down(const ProductRecord& p, const Projection& down, Finisher& finisher, Portion portion,
                                  Exchange& exchange, int warp, int lane) {
     constexpr int kGroups = kWarp / kTilePairs, kOwn = ceil_div(kSlots, kGroups);
     const Range tiles = p.own_tiles();
 #pragma unroll 1
-    for (int first = tiles.begin; first < tiles.end; first += kTiles) {
-      const int tile = smaller(warp, smaller(kTiles, tiles.end - first) - 1);
+    for (int first = tiles.begin; first < tiles.end; first += kBatchTiles) {
+      const int count = smaller(kBatchTiles, tiles.end - first), tile = smaller(warp, count - 1);
       const bool sends = tile == warp && lane < kTilePairs;
       const int index = tile * kTilePairs + lane % kTilePairs, pair = first * kTilePairs + index;
       const float* parts[kOwn];
@@ -264,7 +278,7 @@ class ExpertPhases {
         const int place = smaller(i * kGroups + lane / kTilePairs, kSlots - 1);
         // A round's sums follow those of the one before, like further tiles.
         const u32 task = shuffle(portion.slot, place) * kSlices;
-        parts[i] = finisher.sums().at(task % kWorkerWarps, task / kWorkerWarps * kTiles * kTilePairs + index);
+        parts[i] = finisher.sums().at(task % kWorkerWarps, task / kWorkerWarps * count * kTilePairs + index);
         constants[i] = down.constants(shuffle(portion.expert, place), pair);
       }
       u32 residual = 0;

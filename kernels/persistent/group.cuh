@@ -11,7 +11,8 @@ struct alignas(8) Turn {
   u16 first_unit, units;
 };
 
-template <class R, int kMost_>
+// With kOwnInputs the second tile has an x of its own.
+template <class R, int kMost_, bool kOwnInputs = false>
 class TileGroup {
  public:
   static constexpr int kMost = kMost_;
@@ -25,8 +26,9 @@ class TileGroup {
 
   // Waits for the weights of the next kMost of `tiles`, or of all if they are fewer. The last stands in for absent
   // ones. `x` is where the lane finds the span's fragments.
-  DEVICE void open(Worker<R>& worker, const Turn& turn, int tiles, const Vector* x) {
-    count_ = smaller(tiles, kMost), left_ = turn.units, x_ = x;
+  DEVICE void open(Worker<R>& worker, const Turn& turn, int tiles, const Vector* x, const Vector* second_x = nullptr) {
+    count_ = smaller(tiles, kMost), left_ = turn.units, x_[0] = x;
+    if constexpr (kOwnInputs) x_[1] = second_x;
 #pragma unroll
     for (int i = 0; i < kMost; ++i) {
       held_[i] = worker.next.after(smaller(i, count_ - 1) * turn.pieces + turn.own_piece);
@@ -45,7 +47,7 @@ class TileGroup {
     sync_warp();
   }
 
-  // This and `multiply_ahead` do the first unit of a span that begins its slice, if there is one.
+  // This and `multiply_ahead` do the span's first unit, if there is one.
   template <int kSteps>
   DEVICE Unit<kSteps> expand_ahead(int lane) const {
     Unit<kSteps> unit = {};
@@ -94,28 +96,41 @@ class TileGroup {
     for (int i = 0; i < kCount; ++i) worker.ring.release(held_[i], turn.pieces);
   }
 
+  // Gives up the warp's share of the next tile, in which it has no units.
+  DEVICE static void pass_over(Worker<R>& worker, const Turn& turn) {
+    const typename R::Position piece = worker.next.after(turn.own_piece);
+    worker.ring.await(piece), worker.ring.release(piece, turn.pieces);
+    worker.next = worker.next.after(turn.pieces);
+  }
+
  private:
   // The next unit. `fragment(a, i, step)` gives the weights of the i-th tile.
   template <int kCount, class Fragment>
   DEVICE void multiply(Fragment fragment) {
-    u32 b[kUnitSteps / 2][4];
+    constexpr int kInputs = kOwnInputs ? kCount : 1;
+    u32 b[kInputs][kUnitSteps / 2][4];
 #pragma unroll
-    for (int i = 0; i < kUnitSteps / 2; ++i) load_matrices(b[i], x_ + 4 * i);
-    x_ += kUnitChunks;
+    for (int input = 0; input < kInputs; x_[input++] += kUnitChunks) {
+#pragma unroll
+      for (int i = 0; i < kUnitSteps / 2; ++i) load_matrices(b[input][i], x_[input] + 4 * i);
+    }
 #pragma unroll
     for (int step = 0; step < kUnitSteps; ++step) {
       u32 a[kCount][4];
 #pragma unroll
       for (int i = 0; i < kCount; ++i) fragment(a[i], i, step);
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) mma<T>(sums_[i], a[i], b[step / 2][step % 2 * 2], b[step / 2][step % 2 * 2 + 1]);
+      for (int i = 0; i < kCount; ++i) {
+        const u32* own = b[i % kInputs][step / 2] + step % 2 * 2;
+        mma<T>(sums_[i], a[i], own[0], own[1]);
+      }
     }
   }
 
   float sums_[kMost][4] = {};
   typename R::Position held_[kMost] = {};
   const u8* from_[kMost] = {};
-  const Vector* x_ = nullptr;
+  const Vector* x_[1 + kOwnInputs] = {};
   int count_ = 0;
   int left_ = 0;  // units
 };

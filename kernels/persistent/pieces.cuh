@@ -16,9 +16,9 @@ struct Pieces {
       : warp_bytes(smaller(left, kUnits) * kUnitBytes), shift(fits(2) + fits(4) + fits(8)) {}
 
   // Requests the span of `count` tiles of `tile_units` each. `span_of(warp)` gives a warp's units in the first of them,
-  // counted from `weights`.
-  template <class SpanOf>
-  DEVICE void fill(Filler<R>& filler, const u8* weights, int count, int tile_units, SpanOf span_of) const {
+  // counted from `weights`. The `filler` may be a `Burst`.
+  template <class Fill, class SpanOf>
+  DEVICE void fill(Fill& filler, const u8* weights, int count, int tile_units, SpanOf span_of) const {
     const int last = (1 << shift) - 1;
     u32 offsets[kWorkerWarps], bytes[kWorkerWarps], totals[kWorkerWarps];
 #pragma unroll

@@ -33,10 +33,6 @@ class ProductPhase {
  public:
   static constexpr int kSlotBytes = kWorkerWarps / kMostPieces * larger(kUnits, 4) * kUnitBytes;
 
-  // Two tiles at once hide the latency of each one's sums. The ring must hold them.
-  template <class R>
-  using Group = TileGroup<R, kIsCramped ? 1 : smaller(2, R::kSlots / kMostPieces)>;
-
   struct Shared {
     X spans[kWorkerWarps];
     Squares squares[2][kTokens];  // in turns, since a warp may reach the next norm before another has left this one
@@ -62,7 +58,7 @@ class ProductPhase {
       for (int tile = tiles.begin; tile < tiles.end; ++tile)
         if (elect_one()) prefetch_bulk(weights_of(tile), tile_bytes);
     } else if (widest <= kUnits) {
-      fill_whole(filler, weights_of(tiles.begin), tiles.size(), [&](u32 bytes) { filler.begin_paced(bytes); });
+      fill_whole(filler, weights_of(tiles.begin), tiles.size());
     } else {
       for (Range batch = batch_at(tiles.begin); batch.size(); batch = batch_at(batch.end)) {
         for (int first = 0; first < widest; first += kUnits) {
@@ -75,10 +71,10 @@ class ProductPhase {
   }
 
   // The same for `count` neighbouring tiles whose slices are one span. Those lie together.
-  // `begin(bytes)` begins each piece.
-  template <class R, class Begin>
-  DEVICE void fill_whole(Filler<R>& filler, const u8* from, int count, Begin begin) const {
-    const int shift = Pieces<R, kUnits>(widest).shift;
+  // The `filler` may be a `Burst`.
+  template <class Fill>
+  DEVICE void fill_whole(Fill& filler, const u8* from, int count) const {
+    const int shift = Pieces<typename Fill::Ring, kUnits>(widest).shift;
     u32 bytes[kMostPieces];
 #pragma unroll
     for (int i = 0; i < kMostPieces; ++i)
@@ -87,7 +83,7 @@ class ProductPhase {
     for (; count > 0; --count) {
 #pragma unroll
       for (int i = 0; i < kMostPieces && i << shift < kWorkerWarps; from += bytes[i++])
-        begin(bytes[0]), filler.copy(0, from, bytes[i]), filler.end(bytes[i]);
+        filler.begin_paced(bytes[0]), filler.copy(0, from, bytes[i]), filler.end(bytes[i]);
     }
   }
 
@@ -122,6 +118,10 @@ class ProductPhase {
   }
 
  private:
+  // Two tiles at once hide the latency of each one's sums. The ring must hold them.
+  template <class R>
+  using Group = TileGroup<R, kIsCramped ? 1 : smaller(2, R::kSlots / kMostPieces)>;
+
   DEVICE ProductPhase(const ProductRecord& record, Range own_tiles) : p(record), tiles(own_tiles) {}
 
   // Gets the first span of x, and multiplies the group by its first unit. Most of that work is to expand the weights,

@@ -67,6 +67,8 @@ struct Ring {
 template <class R>
 class Filler {
  public:
+  using Ring = R;
+
   DEVICE explicit Filler(R& ring) : ring_(ring) {}
 
   // A piece is `begin`, a `copy` for each part of it, and `end`.
@@ -80,15 +82,6 @@ class Filler {
   DEVICE void begin_paced(u32 bytes) {
     begin();
     if (bytes >= 16384) pause();
-  }
-  // The same without waiting for memory, for up to `R::kSlots` less the workers' reach. All earlier pieces must have
-  // landed, and `end_burst` must follow.
-  DEVICE void begin_in_burst() { barrier_await(ring_.released + next_.index, next_.parity ^ 1); }
-  DEVICE typename R::Position next() const { return next_; }
-  // Waits for the pieces from `first` on that `begin` would have waited for.
-  DEVICE void end_burst(typename R::Position first, int pieces) {
-#pragma unroll 1
-    for (; pieces > R::kInFlight; --pieces, first.advance()) barrier_await(ring_.landed + first.index, first.parity);
   }
   DEVICE void copy(u32 offset, const void* from, u32 bytes) {
     if (elect_one() && bytes)
@@ -113,8 +106,41 @@ class Filler {
   }
 
  private:
+  template <class, int>
+  friend class Burst;
+
   R& ring_;
   typename R::Position next_, oldest_ = {R::kSlots - R::kInFlight, 1};
+};
+
+// Stands in for a filler whose pieces have all landed. Its first kMost pieces do not wait for memory, and so a worker's
+// reach must be at most kSlots - kMost until it has seen a later one.
+template <class R, int kMost>
+class Burst {
+ public:
+  using Ring = R;
+
+  DEVICE explicit Burst(Filler<R>& filler) : filler_(filler), first_(filler.next_) {}
+
+  DEVICE void begin_paced(u32 bytes) {
+    if (pieces_ == kMost) finish();
+    if (pieces_++ >= kMost) return filler_.begin_paced(bytes);
+    barrier_await(filler_.ring_.released + filler_.next_.index, filler_.next_.parity ^ 1);
+  }
+  DEVICE void copy(u32 offset, const void* from, u32 bytes) { filler_.copy(offset, from, bytes); }
+  DEVICE void end(u32 all_bytes) { filler_.end(all_bytes); }
+
+  // Waits for what the filler would have waited for. It must come before the filler's own next piece.
+  DEVICE void finish() {
+#pragma unroll 1
+    for (int left = pieces_ > kMost ? 0 : pieces_; left > R::kInFlight; --left, first_.advance())
+      barrier_await(filler_.ring_.landed + first_.index, first_.parity);
+  }
+
+ private:
+  Filler<R>& filler_;
+  typename R::Position first_;
+  int pieces_ = 0;
 };
 
 // What a worker carries from phase to phase.

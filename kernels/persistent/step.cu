@@ -77,6 +77,9 @@ struct Scratch {
 #if DELTAS
     Delta::Shared delta;
 #endif
+#if ROUTINGS
+    Experts::Shared experts;
+#endif
   };
   BatchSums<TOKENS> sums;
   Briefs<Brief> briefs;
@@ -164,7 +167,7 @@ DEVICE void work(const Params& p, Shared& shared, Exchange& exchange, int warp) 
     const Mixer then = brief.product.record.then;
 #if ROUTINGS
     if (brief.product.record.form == kExpertsDown) {
-      Experts::work(brief.product, worker, scratch.product, scratch.sums, exchange, [&] { stamps.has_inputs(); });
+      Experts::work(brief.product, worker, scratch.experts, scratch.sums, exchange, [&] { stamps.has_inputs(); });
       stamps.next_phase();
       continue;
     }
@@ -240,8 +243,8 @@ DEVICE void finish(const Params& p, Shared& shared, Exchange& exchange, int warp
     if (product.form == kExpertsUp) {
       // This waits only for the workers to be past the router.
       if (briefs) briefer.write_next(p, shared.scratch.briefs, lane);
-      Experts::finish<Slots>(product, p.products[++index], p.routings[routings], finisher, shared.scratch.choices,
-                             routings, exchange, warp, [&] { stamps.is_done(), stamps.next_phase(); });
+      Experts::finish(product, p.products[++index], p.routings[routings], finisher, shared.scratch.choices, routings,
+                      exchange, warp, [&] { stamps.is_done(), stamps.next_phase(); });
       ++routings;
       continue;
     }
