@@ -68,12 +68,17 @@ struct Written {
 };
 
 class Choice {
+  struct Ignore {
+    DEVICE void operator()(int, int) const {}
+  };
+
  public:
   int expert;  // of this lane's slot; the shared expert's index in lanes beyond the winners
 
-  // The `link` (common/link.cuh) brings the scores, and the shared expert's gate with them.
-  template <class Link = Written>
-  DEVICE Choice(const Router& router, int token, int lane, Link&& link = {})
+  // The `link` (common/link.cuh) brings the scores, and the shared expert's gate with them. The whole warp calls
+  // `has_won(slot, expert)` as soon as it knows that winner.
+  template <class Link = Written, class HasWon = Ignore>
+  DEVICE Choice(const Router& router, int token, int lane, Link&& link = {}, HasWon has_won = {})
       : router_(router), token_(token), lane_(lane) {
     using Key = decltype(Keys::of(0, 0));
     T loaded[LANE_SCORES];
@@ -98,6 +103,7 @@ class Choice {
       for (const Key key : keys) best = larger<Key>(best, key - last);
       last += warp_largest(best);
       if (lane == slot) own = last;
+      has_won(slot, Keys::expert(last));
     }
     expert = wins() ? Keys::expert(own) : router.experts;
     score_ = Keys::score(own);

@@ -48,25 +48,29 @@ class ExpertPhases {
   // shares, in the order in which they are added.
   using Choices = Briefs<Portion[kWarp], kFinishers>;
 
-  // `layer` counts the launch's earlier routings. The product `after` follows the experts.
+  // `layer` counts the launch's earlier routings.
   template <class R>
-  DEVICE static void fill(const ProductRecord& up, const ProductRecord& down, const ProductRecord& after,
-                          const Routing& routing, Filler<R>& filler, Choices& choices, u32 layer, Exchange& exchange) {
+  DEVICE static void fill(const ProductRecord& up, const ProductRecord& down, const Routing& routing, Filler<R>& filler,
+                          Choices& choices, u32 layer, Exchange& exchange) {
     const int lane = threadIdx.x % kWarp, tiles = routing.up.tiles;
-    const Range own = up.own_tiles();
-    int slot = u32(own.begin) / tiles;
+    Range left = up.own_tiles();
+    int slot = u32(left.begin) / tiles;
+    // Memory has stood idle, and no hand-over is due for a while, so the first pieces go out at once.
+    Burst<R, smaller(7, R::kSlots - 2 * kMostPieces)> burst(filler);
+    const auto fill_up = [&](int expert, int most) {
+      const int first = left.begin - slot * tiles, count = smaller(smaller(left.size(), tiles - first), most);
+      Product(up).fill_whole(burst, routing.up.unit_at(expert, first, 0), count), left.begin += count;
+    };
     if (routing.router.shared_gate) prefetch_shared(routing, routing.up), prefetch_shared(routing, routing.down);
-    const Choice choice(routing.router, 0, lane, Trickle(exchange, after));
+    const Choice choice(routing.router, 0, lane, exchange, [&](int won, int expert) {
+      // These keep memory busy while the other winners are found.
+      if (won == slot) fill_up(expert, 2);
+    });
     const int expert = choice.expert;
     tell(choices, position_of(layer, 0), {lane, expert, 0}, lane);
 
-    // Memory has stood idle, and no hand-over is due for a while, so the first pieces go out at once.
-    Burst<R, smaller(7, R::kSlots - 2 * kMostPieces)> burst(filler);
 #pragma unroll 1
-    for (; slot * tiles < own.end && slot < kSlots; ++slot) {
-      const int begin = larger(own.begin - slot * tiles, 0), end = smaller(own.end - slot * tiles, tiles);
-      Product(up).fill_whole(burst, routing.up.unit_at(shuffle(expert, slot), begin, 0), end - begin);
-    }
+    for (; left.size() > 0; ++slot) fill_up(shuffle(expert, slot), tiles);
     // The shares take a while, so they follow the first batch's requests. The next may need them, to get room.
     const Range rows = down.own_tiles();
     int tile = rows.begin;
@@ -103,12 +107,10 @@ class ExpertPhases {
         const int own_jobs = pass.slot(1, warp) < kSlots ? 2 : 1;
         group.open(worker, turn, own_jobs, first_x.fragments(lane), second_x.fragments(lane));
         if (pass.first > 0) group.resume(worker, sums, pass.job);
-        const auto unit = group.template expand_ahead<kUnitSteps>(lane);
         first.complete_with(second, exchange, rows, inputs_of(pass, 0), inputs_of(pass, 1));
         if (pass.job + pass.first == 0) has_inputs();
         first_x.take(first, lane), second_x.take(second, lane);
         if (pass.next().jobs() > 0) first.request(inputs_of(pass.next(), 0)), second.request(inputs_of(pass.next(), 1));
-        group.multiply_ahead(unit);
         group.finish(worker, turn, sums, pass.job, false);
         if (own_jobs < smaller(pass.jobs(), 2)) group.pass_over(worker, turn);
       }
@@ -130,35 +132,6 @@ class ExpertPhases {
   }
 
  private:
-  // The filler's link to the scores (common/link.cuh). Memory is idle until they come, so with each look it asks for a
-  // few of the block's weights of a later product in L2. All at once they would hold up the hand-overs.
-  class Trickle {
-   public:
-    DEVICE Trickle(Exchange& exchange, const ProductRecord& later) : exchange_(exchange) {
-      const Range tiles = later.own_tiles();
-      const u32 tile_bytes = ceil_div<u32>(later.k, kUnitInputs) * kUnitBytes;
-      next_ = later.weights + u64(u32(tiles.begin)) * tile_bytes,
-      left_ = later.form <= kGated ? tiles.size() * tile_bytes : 0;
-    }
-
-    template <class Load>
-    DEVICE void receive(const void* from, Load load) {
-      exchange_.receive(from, [&](auto& read) {
-        const u32 bytes = smaller(left_, kBytes);
-        if (elect_one() && bytes) prefetch_bulk(next_, bytes);
-        next_ += bytes, left_ -= bytes;
-        load(read);
-      });
-    }
-
-   private:
-    static constexpr u32 kBytes = 4096;
-
-    Exchange& exchange_;
-    const u8* next_;
-    u32 left_;
-  };
-
   // A batch of the down projection has a job for each round and tile, in that order. The workers take two jobs at once,
   // which hides the latency of each one's sums. A pass is one span of those two.
   struct Pass {

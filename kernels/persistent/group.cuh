@@ -47,7 +47,7 @@ class TileGroup {
     sync_warp();
   }
 
-  // This and `multiply_ahead` do the span's first unit, if there is one.
+  // This and `multiply_ahead` do the first unit of a span that begins its slice, if there is one.
   template <int kSteps>
   DEVICE Unit<kSteps> expand_ahead(int lane) const {
     Unit<kSteps> unit = {};

@@ -131,9 +131,8 @@ DEVICE void fill(const Params& p, Shared& shared, [[maybe_unused]] Exchange& exc
     const ProductRecord& product = p.products[index];
 #if ROUTINGS
     if (product.form == kExpertsUp) {
-      const int next = smaller(index + 2, PRODUCTS - 1), after = next + Product::is_narrow(p.products[next]);
-      Experts::fill(product, p.products[++index], p.products[after], p.routings[routings], filler,
-                    shared.scratch.choices, routings, exchange);
+      Experts::fill(product, p.products[++index], p.routings[routings], filler, shared.scratch.choices, routings,
+                    exchange);
       ++routings;
       continue;
     }
