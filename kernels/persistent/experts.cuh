@@ -5,7 +5,8 @@
 // which the down projection cuts an expert's K.
 //
 //   filler      polls the scores and chooses, then requests those experts' weights for both phases
-//   workers     up: an ordinary product of the router's x, whose tiles are those of all slots in turn
+//   workers     up: an ordinary product of the router's x, whose tiles are those of all slots in turn. A shared
+//               expert's come early, and are done before the others' weights arrive
 //               down: a warp takes one slice of one slot in each round, so a tile's sums stay in its block
 //   finishers   learn the choice from the filler. They apply the activation, and then mix the slots' outputs
 #pragma once
@@ -15,7 +16,7 @@
 #include "experts/projection.cuh"
 #include "persistent/product.cuh"
 
-// What the two `ProductRecord`s lack. They have no weights and no bias.
+// What the two `ProductRecord`s lack. They have no bias, and no weights but any early tiles.
 struct Routing {
   Router router;
   Projection up, down;
@@ -55,31 +56,27 @@ class ExpertPhases {
     const int lane = threadIdx.x % kWarp, tiles = routing.up.tiles;
     Range left = up.own_tiles();
     int slot = u32(left.begin) / tiles;
-    // Memory has stood idle, and no hand-over is due for a while, so the first pieces go out at once.
+    // Memory stands idle until the choice, and no hand-over is due for a while after it.
     Burst<R, smaller(7, R::kSlots - 2 * kMostPieces)> burst(filler);
     const auto fill_up = [&](int expert, int most) {
       const int first = left.begin - slot * tiles, count = smaller(smaller(left.size(), tiles - first), most);
       Product(up).fill_whole(burst, routing.up.unit_at(expert, first, 0), count), left.begin += count;
     };
-    if (routing.router.shared_gate) prefetch_shared(routing, routing.up), prefetch_shared(routing, routing.down);
     const Choice choice(routing.router, 0, lane, exchange, [&](int won, int expert) {
       // These keep memory busy while the other winners are found.
       if (won == slot) fill_up(expert, 2);
     });
     const int expert = choice.expert;
     tell(choices, position_of(layer, 0), {lane, expert, 0}, lane);
-
 #pragma unroll 1
     for (; left.size() > 0; ++slot) fill_up(shuffle(expert, slot), tiles);
-    // The shares take a while, so they follow the first batch's requests. The next may need them, to get room.
-    const Range rows = down.own_tiles();
-    int tile = rows.begin;
-#pragma unroll 1
-    do {
-      fill_down(routing.down, {tile, smaller(tile + kBatchTiles, rows.end)}, burst, expert);
-      if (tile == rows.begin) tell(choices, position_of(layer, 1), in_order(choice, lane), lane);
-    } while ((tile += kBatchTiles) < rows.end);
+    tell(choices, position_of(layer, 1), in_order(choice, lane), lane);
     burst.finish();
+
+    const Range rows = down.own_tiles();
+#pragma unroll 1
+    for (int tile = rows.begin; tile < rows.end; tile += kBatchTiles)
+      fill_down(routing.down, {tile, smaller(tile + kBatchTiles, rows.end)}, filler, expert);
   }
 
   // The workers' part of the down projection. It calls `has_inputs` whenever a batch's first spans of x are there.
@@ -187,26 +184,19 @@ class ExpertPhases {
     return {slot, shuffle(choice.expert, slot), shuffle(choice.share(), slot)};
   }
 
-  // The shared expert's weights do not depend on the routing, so memory can work on them meanwhile.
-  DEVICE static void prefetch_shared(const Routing& routing, const Projection& projection) {
-    const Range units = share(projection.tiles * projection.units, gridDim.x, blockIdx.x);
-    if (elect_one() && units.size())
-      prefetch_bulk(projection.unit_at(routing.router.experts, 0, units.begin), units.size() * kUnitBytes);
-  }
-
-  // The batch may be empty.
-  template <class R, int kBurst>
-  DEVICE static void fill_down(const Projection& down, Range batch, Burst<R, kBurst>& burst, int expert) {
-    const int first_unit = expert * down.tiles * down.units;
+  // A lane works out the span of the worker warp with its number.
+  template <class R>
+  DEVICE static void fill_down(const Projection& down, Range batch, Filler<R>& filler, int expert) {
+    const int lane = threadIdx.x % kWorkerWarps;
 #pragma unroll 1
     for (Pass pass = {down.units, batch.size()}; pass.jobs() > 0; pass = pass.next()) {
+      const Pieces<R, kUnits> pieces(pass.left());
 #pragma unroll 1
       for (int i = 0; i < smaller(pass.jobs(), 2); ++i) {
-        Pieces<R, kUnits>(pass.left()).fill(burst, down.unit_at(0, batch.begin + pass.tile(i), 0), 1, 0, [&](int warp) {
-          const int first = shuffle(first_unit, pass.slot(i, warp));
-          const Range span = pass.span(i, warp);
-          return Range{first + span.begin, first + span.end};
-        });
+        const Range span = pass.span(i, lane);
+        const int tile = shuffle(expert, pass.slot(i, lane)) * down.tiles + batch.begin + pass.tile(i);
+        pieces.fill_scattered(filler, down.weights, u32(tile * down.units + span.begin) * kUnitBytes,
+                              span.size() * kUnitBytes);
       }
     }
   }
@@ -216,18 +206,21 @@ class ExpertPhases {
   DEVICE static void finish_up(const ProductRecord& p, const Projection& up, Finisher& finisher, int expert,
                                int thread) {
     static_assert(Sums::kTiles * kTilePairs == kFinishers);
-    const Range tiles = p.own_tiles();
-    const u32 slot_pairs = up.tiles * kTilePairs, end = tiles.end * kTilePairs;
+    const Range early = p.own_early_tiles(), tiles = p.own_tiles();
+    const u32 slot_pairs = up.tiles * kTilePairs, end = (early.size() + tiles.size()) * kTilePairs;
 #pragma unroll 1
-    for (int first = tiles.begin; first < tiles.end; first += Sums::kTiles) {
-      const u32 own = first * kTilePairs + thread, pair = smaller(own, end - 1);
+    for (u32 first = 0; first < end; first += kFinishers) {
+      const u32 own = first + thread, place = smaller(own, end - 1);
+      const bool is_early = place < u32(early.size() * kTilePairs);
+      const u32 pair =
+          place + (is_early ? (kSlots - 1) * up.tiles + early.begin : tiles.begin - early.size()) * kTilePairs;
       const Constants constants = up.constants(shuffle(expert, pair / slot_pairs), pair % slot_pairs);
       Sums& sums = finisher.await_sums();
       const u32 outputs = up.finish(sums.total(thread), constants);
       if constexpr (kHasGate) {
-        if (own < end) Exchange::send(p.y + own, T{u16(outputs)});
+        if (own < end) Exchange::send(p.y + pair, T{u16(outputs)});
       } else {
-        if (own < end) Exchange::send(reinterpret_cast<u32*>(p.y) + own, outputs);
+        if (own < end) Exchange::send(reinterpret_cast<u32*>(p.y) + pair, outputs);
       }
       sums.give_back();
     }

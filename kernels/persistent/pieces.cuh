@@ -16,9 +16,9 @@ struct Pieces {
       : warp_bytes(smaller(left, kUnits) * kUnitBytes), shift(fits(2) + fits(4) + fits(8)) {}
 
   // Requests the span of `count` tiles of `tile_units` each. `span_of(warp)` gives a warp's units in the first of them,
-  // counted from `weights`. The `filler` may be a `Burst`.
-  template <class Fill, class SpanOf>
-  DEVICE void fill(Fill& filler, const u8* weights, int count, int tile_units, SpanOf span_of) const {
+  // counted from `weights`.
+  template <class SpanOf>
+  DEVICE void fill(Filler<R>& filler, const u8* weights, int count, int tile_units, SpanOf span_of) const {
     const int last = (1 << shift) - 1;
     u32 offsets[kWorkerWarps], bytes[kWorkerWarps], totals[kWorkerWarps];
 #pragma unroll
@@ -35,6 +35,22 @@ struct Pieces {
         filler.copy((warp & last) * warp_bytes, weights + offsets[warp], bytes[warp]);
         if ((warp & last) == last) filler.end(totals[warp]);
       }
+    }
+  }
+
+  // The same for one tile whose warps' units lie apart. The lane with a warp's number knows where, and their bytes.
+  // Each instruction that a layer executes takes room in the instruction cache, so nothing is unrolled.
+  DEVICE void fill_scattered(Filler<R>& filler, const u8* weights, u32 offset, u32 bytes) const {
+#pragma unroll 1
+    for (int first = 0; first < kWorkerWarps; first += 1 << shift) {
+      filler.begin_paced(warp_bytes << shift);
+      u32 total = 0;
+#pragma unroll 1
+      for (int i = 0; i < 1 << shift; ++i) {
+        const u32 own_bytes = shuffle(bytes, first + i);
+        filler.copy(i * warp_bytes, weights + shuffle(offset, first + i), own_bytes), total += own_bytes;
+      }
+      filler.end(total);
     }
   }
 

@@ -45,6 +45,7 @@ class ProductPhase {
     Turn turns[kWorkerWarps];
   };
 
+  DEVICE ProductPhase(const ProductRecord& record, Range own_tiles) : p(record), tiles(own_tiles) {}
   DEVICE explicit ProductPhase(const ProductRecord& record) : ProductPhase(record, record.own_tiles()) {}
 
   DEVICE static bool is_narrow(const ProductRecord& p) { return kHasNarrow && p.form == kNarrow; }
@@ -91,7 +92,8 @@ class ProductPhase {
   template <class R>
   DEVICE void compose(Brief& brief, int lane) const {
     copy_record(brief.record, p, lane);
-    if (lane == 0) brief.tiles = tiles;
+    // The workers only count the experts' tiles.
+    if (lane == 0) brief.tiles = {tiles.begin, tiles.end + (kHasExperts ? p.own_early_tiles().size() : 0)};
     if (lane < kWorkerWarps) brief.turns[lane] = turn_at<R>(0, lane);
   }
 
@@ -121,8 +123,6 @@ class ProductPhase {
   // Two tiles at once hide the latency of each one's sums. The ring must hold them.
   template <class R>
   using Group = TileGroup<R, kIsCramped ? 1 : smaller(2, R::kSlots / kMostPieces)>;
-
-  DEVICE ProductPhase(const ProductRecord& record, Range own_tiles) : p(record), tiles(own_tiles) {}
 
   // Gets the first span of x, and multiplies the group by its first unit. Most of that work is to expand the weights,
   // which is done while x is on its way.

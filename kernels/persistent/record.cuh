@@ -28,11 +28,21 @@ struct ProductRecord {
   T* y;
   T* copy;  // or null: where launches after this one find y, if later phases read it too
   i64 residual_stride;
-  int width, unused[3];
+  int width;
+  // Of the experts' up projection: the tiles at `weights`, which are a shared expert's. They follow those that are
+  // dealt.
+  int early_tiles;
+  int unused[2];
 
   DEVICE Range own_tiles() const {
     const int place = (int(blockIdx.x) - first_block) * direction;
     const int begin = place * block_tiles + smaller(place, longer_blocks);
     return {begin, begin + (u32(place) < u32(blocks) ? block_tiles + (place < longer_blocks) : 0)};
+  }
+
+  // A block does these before its other tiles, while it waits for the routing. The router has the first blocks.
+  DEVICE Range own_early_tiles() const {
+    const int begin = 2 * (gridDim.x - 1 - blockIdx.x);
+    return {smaller(begin, early_tiles), smaller(begin + 2, early_tiles)};
   }
 };

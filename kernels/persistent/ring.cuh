@@ -113,34 +113,36 @@ class Filler {
   typename R::Position next_, oldest_ = {R::kSlots - R::kInFlight, 1};
 };
 
-// Stands in for a filler whose pieces have all landed. Its first kMost pieces do not wait for memory, and so a worker's
-// reach must be at most kSlots - kMost until it has seen a later one.
+// Stands in for a filler, once all its pieces have landed. It makes no pauses. Its first kMost pieces do not wait for
+// memory either, and so a worker's reach must be at most kSlots - kMost until it has seen a later one.
 template <class R, int kMost>
 class Burst {
  public:
   using Ring = R;
 
-  DEVICE explicit Burst(Filler<R>& filler) : filler_(filler), first_(filler.next_) {}
+  DEVICE explicit Burst(Filler<R>& filler) : filler_(filler), oldest_(filler.oldest_) { await_all_but(0); }
 
-  DEVICE void begin_paced(u32 bytes) {
-    if (pieces_ == kMost) finish();
-    if (pieces_++ >= kMost) return filler_.begin_paced(bytes);
+  DEVICE void begin_paced(u32) {
     barrier_await(filler_.ring_.released + filler_.next_.index, filler_.next_.parity ^ 1);
+    if (pieces_++ >= kMost) await_all_but(R::kInFlight - 1);
+    ++in_flight_;
   }
   DEVICE void copy(u32 offset, const void* from, u32 bytes) { filler_.copy(offset, from, bytes); }
   DEVICE void end(u32 all_bytes) { filler_.end(all_bytes); }
 
   // Waits for what the filler would have waited for. It must come before the filler's own next piece.
-  DEVICE void finish() {
-#pragma unroll 1
-    for (int left = pieces_ > kMost ? 0 : pieces_; left > R::kInFlight; --left, first_.advance())
-      barrier_await(filler_.ring_.landed + first_.index, first_.parity);
-  }
+  DEVICE void finish() { await_all_but(R::kInFlight); }
 
  private:
+  DEVICE void await_all_but(int pieces) {
+#pragma unroll 1
+    for (; in_flight_ > pieces; --in_flight_, oldest_.advance())
+      barrier_await(filler_.ring_.landed + oldest_.index, oldest_.parity);
+  }
+
   Filler<R>& filler_;
-  typename R::Position first_;
-  int pieces_ = 0;
+  typename R::Position oldest_;
+  int pieces_ = 0, in_flight_ = R::kInFlight;
 };
 
 // What a worker carries from phase to phase.

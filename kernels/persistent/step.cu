@@ -129,15 +129,16 @@ DEVICE void fill(const Params& p, Shared& shared, [[maybe_unused]] Exchange& exc
 #pragma unroll 1
   for (int index = 0; index < PRODUCTS; ++index) {
     const ProductRecord& product = p.products[index];
+    const bool is_routed = ROUTINGS > 0 && product.form == kExpertsUp;
+    Product(product, is_routed ? product.own_early_tiles() : product.own_tiles()).fill(filler);
 #if ROUTINGS
-    if (product.form == kExpertsUp) {
+    if (is_routed) {
       Experts::fill(product, p.products[++index], p.routings[routings], filler, shared.scratch.choices, routings,
                     exchange);
       ++routings;
       continue;
     }
 #endif
-    Product(product).fill(filler);
 #if ATTENTIONS
     if (product.then == kAttention && !shared.scratch.faulted)
       Attention::fill(p.attentions[attentions++], start, filler);
@@ -234,14 +235,15 @@ DEVICE void finish(const Params& p, Shared& shared, Exchange& exchange, int warp
   [[maybe_unused]] int routings = 0;
 #pragma unroll 1
   for (int index = -1; index < PRODUCTS; ++index) {
-    if (briefs) briefer.write_next(p, shared.scratch.briefs, lane);
+    // The experts have two phases. The second brief waits only for the workers to be past the router.
+    const bool is_routed = ROUTINGS > 0 && index >= 0 && p.products[index].form == kExpertsUp;
+#pragma unroll 1
+    for (int i = 0; briefs && i <= is_routed; ++i) briefer.write_next(p, shared.scratch.briefs, lane);
     if (index < 0) continue;
     if (warp == 1) look_ahead(p, index);
     const ProductRecord& product = p.products[index];
 #if ROUTINGS
-    if (product.form == kExpertsUp) {
-      // This waits only for the workers to be past the router.
-      if (briefs) briefer.write_next(p, shared.scratch.briefs, lane);
+    if (is_routed) {
       Experts::finish(product, p.products[++index], p.routings[routings], finisher, shared.scratch.choices, routings,
                       exchange, warp, [&] { stamps.is_done(), stamps.next_phase(); });
       ++routings;

@@ -92,6 +92,11 @@ def test_experts_have_the_chains_bits(nibble, seeded, name):
     check(nibble, seeded(replace(SHAPES[name], context=1024)), 1, [1, 9, 1, 1])
 
 
+def test_a_shared_expert_that_is_done_before_the_routing_has_the_chains_bits(nibble, seeded):
+    """That takes at most two of its tiles a block, and the emulator has four blocks."""
+    check(nibble, seeded(replace(SHAPES["tiny-hybrid-moe"], ffn=64, context=1024)), 1, [1, 9, 1, 1])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["gptoss-int4-bf16", "qwen35wide-int4-fp16"])
 def test_an_export_with_experts_has_the_chains_bits(nibble, export, name):

@@ -30,7 +30,7 @@ pub(super) fn phase(target: &Target, mlp: &PackedMlp, step: &Step, inner: Place,
     let record = |form, matrix: &Packed, tiles, Rows { place: y, width }| {
         let (layout, k, dealing) = (matrix.layout, matrix.k, Dealing::to_first(target.multiprocessors, form));
         let (x, gain, weights, bias, residual) = (None, None, None, None, None);
-        ProductRecord { form, layout, k, tiles, dealing, x, gain, weights, bias, residual, y, width }
+        ProductRecord { form, layout, k, tiles, dealing, early_tiles: 0, x, gain, weights, bias, residual, y, width }
     };
     let (inner, result) =
         (Rows { place: inner, width: slots * step.inner }, Rows { place: step.y, width: step.hidden });
@@ -38,6 +38,11 @@ pub(super) fn phase(target: &Target, mlp: &PackedMlp, step: &Step, inner: Place,
     let parameters = mlp.up.epilogue.define(router.define(KernelSpec::new("", "")));
     let routing = router.append(Phase::record(parameters.with("SLOTS", slots).with("DOWN_SLICES", slices[1])));
     let routing = Routing { record: mlp.down.append_as("down", mlp.up.append_as("up", routing)), x: step.x.0 };
+    // A block takes at most two tiles early.
+    let is_early = router.has_shared() && up.tiles() <= 2 * target.multiprocessors;
+    let early_tiles = if is_early { up.tiles() } else { 0 };
+    let weights = is_early.then(|| Place { offset: router.experts() * up.bytes(), ..up.place() });
+    let lead = record(Form::ExpertsUp, up, slots * up.tiles() - early_tiles, inner);
     Some(Phase {
         replaces: 2,
         kind: Kind::Experts { widest, routing: Box::new(routing) },
@@ -46,6 +51,6 @@ pub(super) fn phase(target: &Target, mlp: &PackedMlp, step: &Step, inner: Place,
         input: Rows { place: scores, width: router.experts() },
         residual: residual.map(|(place, _)| place.buffer),
         result,
-        lead: Some((record(Form::ExpertsUp, up, slots * up.tiles(), inner).call(), inner)),
+        lead: Some((ProductRecord { early_tiles, weights, ..lead }.call(), inner)),
     })
 }

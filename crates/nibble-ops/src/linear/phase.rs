@@ -53,6 +53,7 @@ impl Product {
         let Self { weights, bias, residual, y, .. } = *self;
         let (layout, k, tiles, x) = (weights.layout, weights.k, weights.tiles(), Some((self.x, self.x_stride)));
         let (weights, width) = (Some(weights.place()), self.width.next_multiple_of(2));
-        ProductRecord { form, layout, k, tiles, dealing, x, gain, weights, bias, residual, y, width }.call()
+        ProductRecord { form, layout, k, tiles, dealing, early_tiles: 0, x, gain, weights, bias, residual, y, width }
+            .call()
     }
 }

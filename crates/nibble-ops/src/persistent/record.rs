@@ -39,6 +39,8 @@ pub(crate) struct ProductRecord {
     pub k: usize,
     pub tiles: usize,
     pub dealing: Dealing,
+    /// Of a shared expert, at `weights`. They are not among the `tiles`.
+    pub early_tiles: usize,
     /// With its row stride in elements, as is the residual. The experts' up projection gets the router's from the run.
     pub x: Option<(Place, usize)>,
     pub gain: Option<Gain>,
@@ -78,6 +80,7 @@ impl ProductRecord {
             .writes_vectors("copy", None)
             .long("residual_stride", residual_stride.unwrap_or(0) / 2)
             .int("width", self.width)
-            .array("unused", [0; 3], Call::int)
+            .int("early_tiles", self.early_tiles)
+            .array("unused", [0; 2], Call::int)
     }
 }
