@@ -57,7 +57,7 @@ class ExpertPhases {
     Range left = up.own_tiles();
     int slot = u32(left.begin) / tiles;
     // Memory stands idle until the choice, and no hand-over is due for a while after it.
-    Burst<R, smaller(7, R::kSlots - 2 * kMostPieces)> burst(filler);
+    Burst<R, smaller(3, R::kSlots - 2 * kMostPieces)> burst(filler);
     const auto fill_up = [&](int expert, int most) {
       const int first = left.begin - slot * tiles, count = smaller(smaller(left.size(), tiles - first), most);
       Product(up).fill_whole(burst, routing.up.unit_at(expert, first, 0), count), left.begin += count;

@@ -43,7 +43,7 @@ struct Pieces {
   DEVICE void fill_scattered(Filler<R>& filler, const u8* weights, u32 offset, u32 bytes) const {
 #pragma unroll 1
     for (int first = 0; first < kWorkerWarps; first += 1 << shift) {
-      filler.begin_paced(warp_bytes << shift);
+      filler.begin();
       u32 total = 0;
 #pragma unroll 1
       for (int i = 0; i < 1 << shift; ++i) {
