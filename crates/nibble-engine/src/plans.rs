@@ -29,6 +29,8 @@ pub(crate) struct Plans {
     /// Hashes of the tokens' shapes in the last plans that were made. A collision only keeps a plan for longer.
     earlier_tokens: VecDeque<u64>,
     made: u64,
+    /// Whether one for new tokens has been made since the last [`Plans::trim`].
+    has_grown: bool,
     pub helpers: Arc<Helpers>,
 }
 
@@ -43,8 +45,10 @@ impl Plans {
             self.recent[..=index].rotate_right(1);
         } else {
             self.made += 1;
-            let base = self.alike(key).or(self.recent.first().map(|kept| &*kept.plan));
+            let alike = self.alike(key);
+            let (base, is_new) = (alike.or(self.recent.first().map(|kept| &*kept.plan)), alike.is_none());
             let plan = Arc::new(Plan::derive(model, key, self.made, base, &self.helpers, resources)?);
+            self.has_grown |= is_new;
             let has_recurred = self.note_tokens(key);
             self.make_room(Self::MOST_SINGLE + 1);
             self.recent.insert(0, Kept { plan, has_recurred });
@@ -76,9 +80,12 @@ impl Plans {
         Plan::derive(model, key, self.made, None, &self.helpers, resources)
     }
 
-    /// Makes room for one more. Freeing a plan takes a while, so that is best done while the device is busy.
+    /// Makes room for one more, also in the heap. That takes a while, so it is best done while the device is busy.
     pub fn trim(&mut self) {
         self.make_room(Self::MOST_SINGLE);
+        if std::mem::take(&mut self.has_grown) {
+            self.helpers.touch_spare_heap();
+        }
     }
 
     /// Most nodes follow the tokens, which are the first input, so a plan for as many has most to give to a new one.

@@ -257,6 +257,7 @@ impl Program {
             self.plans.expect(&key);
             self.plans.foresee(&self.model, &key, Resources { target, kernels, faults, in_capture: false });
         }
+        self.plans.trim();
     }
 
     /// Does [`Preparation::Kernels`].
