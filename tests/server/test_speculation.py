@@ -12,6 +12,7 @@ from support.models import RECENT
 from support.program import configure, copy_model, unpageable
 from support.server import serving
 
+UNPREPARED = ["nibble:graph_captures_total", "nibble:graph_eager_steps_total"]
 ARGUMENTS = ("-o", "batch_invariant=1", "--context", 256, "--prefill-chunk", 32)
 PLACES = range(7)
 A, B = reciter.spelled("ab")
@@ -96,14 +97,15 @@ def plain(cli, spelling):
 def test_drafts_change_no_bit(cli, spelling, plain, name, small, drafter):
     source = spelling(small) if drafter == "model" else drafter
     with serving(cli, spelling(name), *ARGUMENTS, "--speculate", source, "--drafts", len(PLACES)) as server:
-        captures = server.metric("nibble:graph_captures_total")
+        # A step with a kernel that was not made ready at the start would count among these.
+        unprepared = {name: server.metric(name) for name in UNPREPARED}
         found = answers(server)
         assert [answer["choices"] for answer in found] == plain(name)
         accepted = by_place(server, "vllm:spec_decode_num_accepted_tokens_per_pos_total")
         assert all(accepted), accepted
         assert all(by_place(server, "nibble:first_rejected_drafts_total"))
         assert server.metric("nibble:tokens_a_step") > 1
-        assert server.metric("nibble:graph_captures_total") == captures
+        assert {name: server.metric(name) for name in UNPREPARED} == unprepared
     for answer in found:
         details = answer["usage"]["completion_tokens_details"]
         assert 0 <= details["accepted_prediction_tokens"] < answer["usage"]["completion_tokens"]
