@@ -3,8 +3,8 @@
 //! Only the order of the estimates counts, and no candidate has other bits than another. `refit.rs` times all
 //! candidates on a GPU, and fits the [`Rates`] to them.
 
+use std::cell::RefCell;
 use std::collections::VecDeque;
-use std::sync::{PoisonError, RwLock};
 
 use anyhow::{Context, Result};
 
@@ -92,18 +92,20 @@ pub(super) fn choose(target: &Target, weights: &Packed, tokens: usize, slices: u
     type Question = (Target, Packed, usize, usize);
     // Every layer asks the same, and weighing the candidates would be a quarter of a plan's time.
     const REMEMBERED: usize = 32;
-    static ANSWERS: RwLock<VecDeque<(Question, Gemm)>> = RwLock::new(VecDeque::new());
-    let question = (target.clone(), Packed { address: 0, ..*weights }, tokens, slices);
-    let answers = ANSWERS.read().unwrap_or_else(PoisonError::into_inner);
-    if let Some(&(_, gemm)) = answers.iter().find(|answer| answer.0 == question) {
-        return Ok(gemm);
+    thread_local! {
+        // Threads that plan together meet a new question at the same time, and would put one another to sleep at a lock.
+        static ANSWERS: RefCell<VecDeque<(Question, Gemm)>> = const { RefCell::new(VecDeque::new()) };
     }
-    drop(answers);
-    let gemm = quickest(target, weights, tokens, slices)?;
-    let mut answers = ANSWERS.write().unwrap_or_else(PoisonError::into_inner);
-    answers.truncate(REMEMBERED - 1);
-    answers.push_front((question, gemm));
-    Ok(gemm)
+    let question = (target.clone(), Packed { address: 0, ..*weights }, tokens, slices);
+    ANSWERS.with_borrow_mut(|answers| {
+        if let Some(&(_, gemm)) = answers.iter().find(|answer| answer.0 == question) {
+            return Ok(gemm);
+        }
+        let gemm = quickest(target, weights, tokens, slices)?;
+        answers.truncate(REMEMBERED - 1);
+        answers.push_front((question, gemm));
+        Ok(gemm)
+    })
 }
 
 fn quickest(target: &Target, weights: &Packed, tokens: usize, slices: usize) -> Result<Gemm> {
