@@ -1,6 +1,5 @@
 //! The threads that help with a new plan. They sleep between plans, since starting them would take as long as they save.
 
-use std::hint::black_box;
 use std::sync::{Mutex, OnceLock};
 
 use nibble_device::table::cores;
@@ -45,17 +44,9 @@ impl Helpers {
         }
     }
 
-    /// If a plan has needed helpers, has one touch the memory that the next plans will grow into. In a virtual machine, the
-    /// first touch of a huge page can take longer than a whole plan. The allocator keeps freed memory for some seconds.
-    pub fn touch_spare_heap(&self) {
-        const BYTES: usize = 8 << 20;
-        const PAGE: usize = 4096;
-        let Some(Some(pool)) = self.pool.get() else { return };
-        pool.spawn(|| {
-            let mut spare = Box::<[u8]>::new_uninit_slice(BYTES);
-            spare.iter_mut().step_by(PAGE).for_each(|byte| _ = byte.write(0));
-            black_box(spare);
-        });
+    /// Leaves `work` to a helper, if a plan has needed any, and does not wait for it.
+    pub fn offer(&self, work: fn()) {
+        self.pool.get().into_iter().flatten().for_each(|pool| pool.spawn(work));
     }
 }
 

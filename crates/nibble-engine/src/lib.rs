@@ -40,6 +40,7 @@ mod read_speed;
 mod recordings;
 mod refusals;
 mod session;
+mod spare_heap;
 mod stand_ins;
 mod statistics;
 mod stopwatch;

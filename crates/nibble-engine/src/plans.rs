@@ -15,6 +15,7 @@ use rustc_hash::FxBuildHasher;
 use crate::helpers::Helpers;
 use crate::model::Model;
 use crate::plan::{Plan, PlanKey, Resources};
+use crate::spare_heap;
 
 struct Kept {
     plan: Arc<Plan>,
@@ -84,7 +85,7 @@ impl Plans {
     pub fn trim(&mut self) {
         self.make_room(Self::MOST_SINGLE);
         if std::mem::take(&mut self.has_grown) {
-            self.helpers.touch_spare_heap();
+            self.helpers.offer(spare_heap::touch);
         }
     }
 

@@ -21,7 +21,7 @@ use crate::profile::Profile;
 use crate::recordings::{Outcome, Recordings};
 use crate::stand_ins::StandIns;
 use crate::stopwatch::Stopwatch;
-use crate::{Options, known, merging};
+use crate::{Options, known, merging, spare_heap};
 
 /// The caller's tensors for one step, in the order of the graph's inputs and outputs.
 ///
@@ -250,13 +250,18 @@ impl Program {
         is_prompt.then(|| forecast::after_prompt(&self.model, &self.key)).flatten()
     }
 
-    /// Gives the first steps plans to start from.
+    /// Gives the first steps plans to start from, and memory for their own.
     pub fn plan_first(&mut self, shared: &mut Shared) {
         let Shared { target, kernels, faults, .. } = shared;
-        for key in self.forecast.as_ref().map(|forecast| forecast.first_keys(&self.model)).unwrap_or_default() {
+        let keys = self.forecast.as_ref().map(|forecast| forecast.first_keys(&self.model)).unwrap_or_default();
+        if keys.is_empty() {
+            return;
+        }
+        for key in keys {
             self.plans.expect(&key);
             self.plans.foresee(&self.model, &key, Resources { target, kernels, faults, in_capture: false });
         }
+        spare_heap::touch();
         self.plans.trim();
     }
 

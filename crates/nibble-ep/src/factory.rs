@@ -20,7 +20,7 @@ use crate::devices::{Offer, VENDOR_ID};
 use crate::memcpy::create_registry;
 use crate::provider::{Identity, Provider};
 use crate::transfer::{Location, Transfer};
-use crate::{CUDA_NAME, NAME, PRIVATE_NAME, lock};
+use crate::{CUDA_NAME, NAME, PRIVATE_NAME, heap, lock};
 
 /// ONNX Runtime's name for a GPU's ordinal, in device metadata and among provider options.
 const DEVICE_ID: &str = "device_id";
@@ -55,6 +55,7 @@ unsafe extern "system" fn CreateEpFactories(
 ) -> OrtStatusPtr {
     let result = catch(|| {
         ensure!(capacity > 0, "ONNX Runtime left no room for a factory");
+        heap::keep_freed_memory();
         // SAFETY: by this function's conditions.
         unsafe {
             api::connect(&*base)?;
@@ -260,6 +261,7 @@ unsafe extern "system" fn release_ep(_: *mut OrtEpFactory, provider: *mut OrtEp)
     for error in catch(|| Ok(provider.finish())).unwrap_or_else(|panic| vec![panic]) {
         api::warn_without_logger(&format!("{error:#}"));
     }
+    heap::give_back();
 }
 
 unsafe extern "system" fn create_allocator(

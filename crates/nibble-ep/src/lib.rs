@@ -14,6 +14,7 @@ mod custom_ops;
 mod devices;
 mod exports;
 mod factory;
+mod heap;
 mod memcpy;
 mod provider;
 mod queue;
@@ -23,11 +24,6 @@ mod transfer;
 
 use std::ffi::CStr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
-
-/// A new plan makes and frees thousands of small objects while the step waits, and glibc's allocator would take half
-/// of that time. This serves only the plugin's own memory; the process keeps its `malloc`.
-#[global_allocator]
-static HEAP: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 const NAME: &CStr = c"NibbleExecutionProvider";
 /// Registered under this name, the library takes it. onnxruntime-genai keeps its tensors on the GPU for no other.
