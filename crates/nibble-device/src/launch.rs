@@ -69,14 +69,14 @@ pub struct Launch {
 }
 
 /// A tiled view of memory for Hopper's copy engine. Reads outside it give zeros.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TensorMap {
     /// If so, elements have 16 bits and land with the 128-byte swizzle of `wgmma`; if not, 64 bits, and land in order.
     pub swizzled: bool,
-    /// Extents in elements, innermost first; at most five.
-    pub dims: Vec<u64>,
+    /// Extents in elements, innermost first.
+    pub dims: [u64; 3],
     /// Strides in bytes of every dimension but the first.
-    pub strides: Vec<u64>,
+    pub strides: [u64; 2],
     /// The extents of one copy.
-    pub tile: Vec<u32>,
+    pub tile: [u32; 3],
 }

@@ -280,18 +280,13 @@ impl InFlight {
 
 /// Encoded tensor maps. An entry owns no memory, so forgetting them all holds up no step.
 #[derive(Default)]
-struct TensorMaps(FxHashMap<[u64; 17], [u8; 128]>);
+struct TensorMaps(FxHashMap<(Address, TensorMap), [u8; 128]>);
 
 impl TensorMaps {
     const CAPACITY: usize = 1700;
 
     fn encode(&mut self, device: &dyn Device, address: Address, map: &TensorMap) -> Result<[u8; 128]> {
-        let TensorMap { swizzled, dims, strides, tile } = map;
-        let head = [address, u64::from(*swizzled), dims.len() as u64];
-        let mut words =
-            head.into_iter().chain(dims.iter().chain(strides).copied()).chain(tile.iter().map(|&n| n.into()));
-        // Five dimensions fill it, and the device refuses more.
-        let key: [u64; 17] = std::array::from_fn(|_| words.next().unwrap_or(0));
+        let key = (address, *map);
         if let Some(bytes) = self.0.get(&key) {
             return Ok(*bytes);
         }
@@ -329,8 +324,8 @@ mod tests {
                     overlap: false,
                     params: Vec::new(),
                 },
-                holes: Vec::new(),
-                written: buffers(written),
+                holes: Default::default(),
+                written: Vec::into(buffers(written)),
                 early_reads: buffers(early_reads),
                 releases_after_wait: false,
                 unless_same: None,

@@ -92,6 +92,7 @@ impl Plan {
                 return Ok(());
             };
             let node = &model.nodes[index];
+            draft.node.templates.reserve_exact(found.len());
             for (call, kernel) in std::mem::take(&mut draft.calls).into_iter().zip(found) {
                 let template = Template::new(call, kernel, node, target, faults);
                 draft.node.templates.push(template.with_context(|| node.label.clone())?);

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use nibble_device::{Kernel, Launch, TensorMap};
 use nibble_ops::{Arg, Buffer, Call, Field, Params, Place, Target};
+use smallvec::SmallVec;
 
 use crate::faults::Faults;
 use crate::kernels::NameId;
@@ -17,8 +18,8 @@ const MAX_GRID: [usize; 3] = [i32::MAX as usize, 65535, 65535];
 pub(crate) struct Template {
     /// Complete but for `overlap` and the `holes`.
     pub launch: Launch,
-    pub holes: Vec<Hole>,
-    pub written: Vec<Buffer>,
+    pub holes: SmallVec<[Hole; 6]>,
+    pub written: SmallVec<[Buffer; 3]>,
     pub early_reads: Vec<Buffer>,
     pub releases_after_wait: bool,
     pub unless_same: Option<(Place, Place)>,
@@ -88,7 +89,7 @@ impl Template {
         };
         let locate = |place: Place| Place { buffer: resolve(place.buffer), ..place };
 
-        let (mut params, mut holes, mut written) = (Params::default(), Vec::with_capacity(4), Vec::new());
+        let (mut params, mut holes, mut written) = (Params::default(), SmallVec::new(), SmallVec::new());
         for Field { arg, .. } in args {
             let at = params.push(&arg);
             match arg {

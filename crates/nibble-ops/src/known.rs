@@ -6,7 +6,7 @@ use nibble_graph::{Attributes, DataType, Node};
 use crate::planner::Operand;
 use crate::tensor::row_major;
 use crate::types::is_integral;
-use crate::{Planner, Tensor};
+use crate::{Dims, Planner, Tensor};
 
 /// A known result up to this size stays on the host until a kernel reads it. A larger one is computed on both sides.
 const HOST_ONLY_ELEMENTS: usize = 256;
@@ -37,7 +37,7 @@ fn pick(elements: &[i64], shape: &[usize], strides: &[usize], offset: usize) -> 
 
 impl Tensor {
     /// A view of another shape. `map` turns strides for this tensor's shape into the view's strides and offset.
-    pub(crate) fn view(&self, shape: &[usize], map: impl Fn(&[usize]) -> (Vec<usize>, usize)) -> Self {
+    pub(crate) fn view(&self, shape: &[usize], map: impl Fn(&[usize]) -> (Dims, usize)) -> Self {
         let count: usize = shape.iter().product();
         let known = self.known.as_ref().filter(|_| self.place.is_none() || count <= MAX_KNOWN_ELEMENTS).map(|known| {
             let (strides, offset) = map(&row_major(&self.shape));
@@ -46,12 +46,12 @@ impl Tensor {
         let (strides, offset) =
             if self.place.is_some() && count > 0 { map(&self.strides) } else { (row_major(shape), 0) };
         let place = self.place.map(|place| place.advanced(self.dtype, offset));
-        Self { dtype: self.dtype, shape: shape.to_vec(), strides, place, known }
+        Self { dtype: self.dtype, shape: shape.into(), strides, place, known }
     }
 
     /// The view whose axis `i` is this tensor's axis `order[i]`.
     pub(crate) fn permuted(&self, order: &[usize]) -> Self {
-        let permute = |list: &[usize]| order.iter().map(|&axis| list[axis]).collect::<Vec<_>>();
+        let permute = |list: &[usize]| order.iter().map(|&axis| list[axis]).collect::<Dims>();
         self.view(&permute(&self.shape), |strides| (permute(strides), 0))
     }
 
@@ -59,7 +59,7 @@ impl Tensor {
     pub(crate) fn narrowed(&self, axis: usize, start: usize, length: usize) -> Self {
         let mut shape = self.shape.clone();
         shape[axis] = length;
-        self.view(&shape, |strides| (strides.to_vec(), start * strides[axis]))
+        self.view(&shape, |strides| (strides.into(), start * strides[axis]))
     }
 }
 

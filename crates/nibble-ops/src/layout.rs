@@ -77,7 +77,7 @@ impl Planner<'_> {
         let padded = self.scratch(tensor.dtype, &[leading, &[stride]].concat());
         let place = padded.address()?;
         let columns = |first: usize, count: usize| Tensor {
-            shape: [leading, &[count]].concat(),
+            shape: [leading, &[count]].concat().into(),
             place: Some(place.advanced(tensor.dtype, first)),
             ..padded.clone()
         };
@@ -91,7 +91,7 @@ impl Planner<'_> {
     pub(crate) fn repeating_rows(&mut self, weight: &Tensor, shape: &[usize], axis: usize) -> Result<Tensor> {
         let wide = weight.broadcast(shape)?;
         let alike = (0..axis).take_while(|&outer| shape[outer] == 1 || wide.strides[outer] == 0).count();
-        let distinct = Tensor { shape: shape[alike..].to_vec(), strides: wide.strides[alike..].to_vec(), ..wide };
+        let distinct = Tensor { shape: shape[alike..].into(), strides: wide.strides[alike..].into(), ..wide };
         self.reshape(&distinct, &[shape[alike..axis].iter().product(), shape[axis..].iter().product()])
     }
 

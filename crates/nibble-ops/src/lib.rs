@@ -47,5 +47,5 @@ pub use planner::{NodePlan, Planner};
 pub use registry::{check, check_options, parse};
 pub use store::WeightStore;
 pub use target::{GemmMode, Target};
-pub use tensor::{Buffer, Place, Tensor};
+pub use tensor::{Buffer, Dims, Place, Tensor};
 pub(crate) use types::c_type;

@@ -104,7 +104,7 @@ impl MultiHead {
         });
         let all = [query?, key?, value?];
         if let Some(bias) = bias {
-            ensure!(bias.shape == [bias_used], "the bias has shape {:?}, but must be [{bias_used}]", bias.shape);
+            ensure!(bias.shape[..] == [bias_used], "the bias has shape {:?}, but must be [{bias_used}]", bias.shape);
         }
         let [query, key, value] = all.each_ref().map(|tensor| &tensor.shape);
         ensure!(
@@ -125,7 +125,7 @@ fn with_past(planner: &mut Planner<'_>, side: usize, new: Tensor, past_rows: usi
     let present = planner.output(PRESENT[side], new.dtype, &shape(past_rows + new.shape[2]));
     if let Some(past) = past {
         let (name, needed) = (["past_key", "past_value"][side], shape(past_rows));
-        ensure!(past.shape == needed, "{name} has shape {:?}, but must be {needed:?}", past.shape);
+        ensure!(past.shape[..] == needed, "{name} has shape {:?}, but must be {needed:?}", past.shape);
         planner.copy_strided(past, &present.narrowed(2, 0, past_rows))?;
     }
     planner.copy_strided(&new, &present.narrowed(2, past_rows, new.shape[2]))?;
@@ -156,8 +156,8 @@ fn mask(planner: &mut Planner<'_>, [batch, tokens, total]: [usize; 3]) -> Result
     Ok(match strides[..] {
         // The longer form goes on with where each sequence's queries and keys start, which the shapes tell as well.
         [stride] if [batch, 3 * batch + 2].contains(&shape[0]) => (place, [stride, 0, 0], true),
-        [outer, inner] if shape == [batch, total] => (place, [outer, 0, inner], false),
-        [outer, middle, inner] if shape == [batch, tokens, total] => (place, [outer, middle, inner], false),
+        [outer, inner] if shape[..] == [batch, total] => (place, [outer, 0, inner], false),
+        [outer, middle, inner] if shape[..] == [batch, tokens, total] => (place, [outer, middle, inner], false),
         _ => bail!(
             "key_padding_mask has shape {shape:?}, but must be [{batch}], [{batch}, {total}] or \
              [{batch}, {tokens}, {total}]"
@@ -176,7 +176,8 @@ impl Op for MultiHead {
         ensure!(tokens.max(total) <= MOST_TOKENS, "there are {tokens} queries and {total} keys; the limit is 2^24");
         let (mask, mask_strides, mask_is_length) = mask(planner, [batch, tokens, total])?;
         let bias = planner.optional(SCORE_BIAS);
-        let bias_strides = bias.map_or(Ok(vec![0; 4]), |bias| bias.broadcast_strides(&[batch, heads, tokens, total]));
+        let bias_strides =
+            bias.map_or(Ok([0; 4].into()), |bias| bias.broadcast_strides(&[batch, heads, tokens, total]));
         let bias_strides = bias_strides.context("attention_bias does not suit the scores")?;
 
         // Three tiles of 16 rows a warp must fit the 99 KB of the smallest GPU.

@@ -33,7 +33,7 @@ impl Op for Sample {
         ensure!((1..=MOST_TOKENS).contains(&width), "a row has {width} logits; it must have 1 to {MOST_TOKENS}");
         ensure!(rows <= MOST_ROWS, "there are {rows} rows of logits; the limit is {MOST_ROWS}");
         let expected = [rows, Settings::WORDS];
-        ensure!(settings.shape == expected, "the settings have the shape {:?}, not {expected:?}", settings.shape);
+        ensure!(settings.shape[..] == expected, "the settings have the shape {:?}, not {expected:?}", settings.shape);
 
         let places = [planner.contiguous_place(logits)?, planner.contiguous_place(settings)?];
         let data_place = planner.contiguous_place(data)?;

@@ -159,7 +159,7 @@ impl Op for Concat {
         let mut shape = inputs[0].shape.clone();
         let axis = resolve_axis(self.axis, shape.len())?;
         for input in &inputs[1..] {
-            let agrees = |size: &&usize| input.shape == [&shape[..axis], &[**size], &shape[axis + 1..]].concat();
+            let agrees = |size: &&usize| input.shape[..] == [&shape[..axis], &[**size], &shape[axis + 1..]].concat();
             let size = input.shape.get(axis).filter(agrees);
             shape[axis] += size.with_context(|| {
                 format!("shapes {:?} and {:?} cannot be joined along axis {axis}", inputs[0].shape, input.shape)

@@ -1,10 +1,12 @@
 //! Broadcasting, and launches of the one elementwise kernel.
 
+use std::ops::Deref;
+
 use anyhow::{Result, bail, ensure};
 use nibble_device::KernelSpec;
 use nibble_graph::schema::element_count;
 
-use crate::{Call, Tensor, c_type};
+use crate::{Call, Dims, Tensor, c_type};
 
 /// The axes that a kernel usually has room for, after neighbours that continue each other have been merged.
 const USUAL_AXES: usize = 6;
@@ -42,7 +44,7 @@ impl Tensor {
     }
 
     /// The strides with which the tensor is read on the device as one of `shape`.
-    pub(crate) fn broadcast_strides(&self, shape: &[usize]) -> Result<Vec<usize>> {
+    pub(crate) fn broadcast_strides(&self, shape: &[usize]) -> Result<Dims> {
         Ok(Self { known: None, ..self.clone() }.broadcast(shape)?.strides)
     }
 }
@@ -62,7 +64,7 @@ pub(crate) struct Axes {
 }
 
 impl Axes {
-    pub fn merged(shape: &[usize], operands: &[Vec<usize>]) -> Result<Self> {
+    pub fn merged(shape: &[usize], operands: &[impl Deref<Target = [usize]>]) -> Result<Self> {
         let mut axes = Self { sizes: Vec::new(), strides: vec![Vec::new(); operands.len()] };
         for axis in (0..shape.len()).rev().filter(|&axis| shape[axis] != 1) {
             let continues = |inner: usize| {

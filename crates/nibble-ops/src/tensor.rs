@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use nibble_device::Address;
 use nibble_graph::{DataType, ValueId};
+use smallvec::SmallVec;
 
 /// A piece of device memory that gets its address when a plan is bound.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -37,13 +38,16 @@ impl From<Buffer> for Place {
     }
 }
 
+/// A number for each axis. A plan makes thousands, so the usual ranks take no allocation.
+pub type Dims = SmallVec<[usize; 4]>;
+
 /// At least one of `place` and `known` is set.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tensor {
     pub dtype: DataType,
-    pub shape: Vec<usize>,
+    pub shape: Dims,
     /// In elements.
-    pub strides: Vec<usize>,
+    pub strides: Dims,
     pub place: Option<Place>,
     /// The elements in row-major order, for integer and boolean tensors that the host knows.
     pub known: Option<Arc<[i64]>>,
@@ -52,12 +56,12 @@ pub struct Tensor {
 impl Tensor {
     /// A row-major tensor on the device.
     pub fn new(dtype: DataType, shape: &[usize], place: Place) -> Self {
-        Self { dtype, shape: shape.to_vec(), strides: row_major(shape), place: Some(place), known: None }
+        Self { dtype, shape: shape.into(), strides: row_major(shape), place: Some(place), known: None }
     }
 
     /// A tensor that only the host holds.
     pub fn known(dtype: DataType, shape: &[usize], elements: impl Into<Arc<[i64]>>) -> Self {
-        Self { dtype, shape: shape.to_vec(), strides: row_major(shape), place: None, known: Some(elements.into()) }
+        Self { dtype, shape: shape.into(), strides: row_major(shape), place: None, known: Some(elements.into()) }
     }
 
     pub fn count(&self) -> usize {
@@ -100,8 +104,8 @@ impl Tensor {
     }
 }
 
-pub(crate) fn row_major(shape: &[usize]) -> Vec<usize> {
-    let mut strides = vec![1; shape.len()];
+pub(crate) fn row_major(shape: &[usize]) -> Dims {
+    let mut strides = Dims::from_elem(1, shape.len());
     for axis in (1..shape.len()).rev() {
         strides[axis - 1] = strides[axis] * shape[axis];
     }

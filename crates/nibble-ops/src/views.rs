@@ -9,7 +9,7 @@ use crate::known::{IntegerList, known_from_all};
 use crate::strided::broadcast_shape;
 use crate::tensor::row_major;
 use crate::types::ELEMENTS;
-use crate::{Op, Planner, Tensor};
+use crate::{Dims, Op, Planner, Tensor};
 
 enum Change {
     Identity,
@@ -117,17 +117,17 @@ impl Planner<'_> {
     pub(crate) fn reshape(&mut self, tensor: &Tensor, shape: &[usize]) -> Result<Tensor> {
         let strides = if tensor.is_contiguous() { Some(row_major(shape)) } else { reshaped_strides(tensor, shape) };
         Ok(match strides {
-            Some(strides) => Tensor { shape: shape.to_vec(), strides, ..tensor.clone() },
-            None => Tensor { shape: shape.to_vec(), strides: row_major(shape), ..self.contiguous(tensor)? },
+            Some(strides) => Tensor { shape: shape.into(), strides, ..tensor.clone() },
+            None => Tensor { shape: shape.into(), strides: row_major(shape), ..self.contiguous(tensor)? },
         })
     }
 }
 
 /// Cuts the new axes, innermost first, out of runs of old axes that continue each other. The tensor is not empty.
-fn reshaped_strides(tensor: &Tensor, shape: &[usize]) -> Option<Vec<usize>> {
+fn reshaped_strides(tensor: &Tensor, shape: &[usize]) -> Option<Dims> {
     let mut old = tensor.shape.iter().zip(&tensor.strides).rev().filter(|(size, _)| **size != 1);
     let (mut left, mut stride) = (1, 1);
-    let mut strides = vec![0; shape.len()];
+    let mut strides = Dims::from_elem(0, shape.len());
     for (new, &size) in strides.iter_mut().zip(shape).rev() {
         while !usize::is_multiple_of(left, size) {
             let (&more, &its_stride) = old.next()?;
@@ -211,8 +211,8 @@ mod tests {
     #[test]
     fn a_slice_of_columns_is_reshaped_in_place_unless_rows_merge() {
         let columns = Tensor::new(DataType::F16, &[2, 3, 24], Buffer::Fault.into()).narrowed(2, 8, 8);
-        assert_eq!(reshaped_strides(&columns, &[6, 2, 4]), Some(vec![24, 4, 1]));
-        assert_eq!(reshaped_strides(&columns, &[3, 2, 8]), Some(vec![48, 24, 1]));
+        assert_eq!(reshaped_strides(&columns, &[6, 2, 4]), Some(vec![24, 4, 1].into()));
+        assert_eq!(reshaped_strides(&columns, &[3, 2, 8]), Some(vec![48, 24, 1].into()));
         assert_eq!(reshaped_strides(&columns, &[2, 6, 4]), None);
         assert_eq!(reshaped_strides(&columns, &[48]), None);
     }

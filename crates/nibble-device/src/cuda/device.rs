@@ -174,13 +174,7 @@ impl Device for CudaDevice {
     fn encode_tensor_map(&self, base: Address, map: &TensorMap) -> Result<[u8; 128]> {
         #[repr(C, align(128))]
         struct Encoded([u8; 128]);
-        let rank = map.dims.len();
-        ensure!(
-            (1..=5).contains(&rank) && map.tile.len() == rank && map.strides.len() == rank - 1,
-            "{map:?} must have one to five dimensions, a tile extent for each, and a stride for all but the first"
-        );
-        let (_bound, mut encoded, mut strides) = (self.gpu.context.bind()?, Encoded([0; 128]), [0; 5]);
-        strides[..rank - 1].copy_from_slice(&map.strides);
+        let (_bound, mut encoded) = (self.gpu.context.bind()?, Encoded([0; 128]));
         use sys::{CUtensorMapDataType::*, CUtensorMapSwizzle::*};
         let (element, swizzle) = if map.swizzled {
             (CU_TENSOR_MAP_DATA_TYPE_UINT16, CU_TENSOR_MAP_SWIZZLE_128B)
@@ -192,12 +186,12 @@ impl Device for CudaDevice {
             call!(cuTensorMapEncodeTiled(
                 (&raw mut encoded).cast(),
                 element,
-                rank as u32,
+                map.dims.len() as u32,
                 base as *mut _,
                 map.dims.as_ptr(),
-                strides.as_ptr(),
+                map.strides.as_ptr(),
                 map.tile.as_ptr(),
-                [1; 5].as_ptr(),
+                [1; 3].as_ptr(),
                 sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
                 swizzle,
                 sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,

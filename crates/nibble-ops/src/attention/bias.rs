@@ -29,7 +29,7 @@ impl Bias {
             given.clone()
         } else {
             let (place, stride) = planner.rows(given)?;
-            let strides = vec![given.shape[1] * tokens * stride, tokens * stride, stride, 1];
+            let strides = [given.shape[1] * tokens * stride, tokens * stride, stride, 1].into();
             Tensor { place: Some(place), strides, ..given.clone() }
         };
         let strides = bias.broadcast_strides(&shape)?;

@@ -15,7 +15,7 @@ pub(super) fn positions(
     [batch, tokens]: [usize; 2],
 ) -> Result<Tensor> {
     let given = planner.input(checked)?.permuted(&[2, 0, 1]);
-    ensure!(given.shape == [3, batch, tokens], "position_ids are {:?}, not [3, {batch}, {tokens}]", given.shape);
+    ensure!(given.shape[..] == [3, batch, tokens], "position_ids are {:?}, not [3, {batch}, {tokens}]", given.shape);
     Ok(given)
 }
 
@@ -24,7 +24,8 @@ pub(super) fn apply_gates(planner: &mut Planner<'_>, problem: &Problem) -> Resul
     let (AttentionSettings { dtype, heads, .. }, size) = (problem.settings, problem.head_size);
     let y = Tensor::new(dtype, &[problem.batch * problem.tokens, heads, size], problem.y);
     let (queries, stride) = problem.projections[0];
-    let gates = Tensor { place: Some(queries.advanced(dtype, size)), strides: vec![stride, 2 * size, 1], ..y.clone() };
+    let gates =
+        Tensor { place: Some(queries.advanced(dtype, size)), strides: [stride, 2 * size, 1][..].into(), ..y.clone() };
     planner.launch(Walk::new("OutputGate", &y, &[y.clone(), gates])?.call());
     Ok(())
 }

@@ -57,7 +57,7 @@ impl Op for LengthsOp {
         ensure!(last_rows.count() == batch, "seqlens_k has shape {:?}, but the batch is {batch}", last_rows.shape);
         let positions = planner.optional(node.positions).map(|positions| planner.contiguous(positions)).transpose()?;
         if let Some(shape) = positions.as_ref().map(|positions| &positions.shape) {
-            ensure!(shape == &[batch, tokens], "position_ids has shape {shape:?}, but must be [{batch}, {tokens}]");
+            ensure!(shape[..] == [batch, tokens], "position_ids has shape {shape:?}, but must be [{batch}, {tokens}]");
         }
 
         let (mut past_rows, mut table_rows, mut columns) = (MOST, i32::MAX as usize, MOST);

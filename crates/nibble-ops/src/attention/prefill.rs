@@ -124,8 +124,8 @@ fn cache_map(problem: &Problem) -> TensorMap {
     let copied_rows = problem.paging.map_or(problem.tile_keys(), |_| problem.tile_keys().min(rows));
     TensorMap {
         swizzled: true,
-        dims: [width, rows, count].map(|size| size as u64).into(),
-        strides: [width * 2, rows * width * 2].map(|stride| stride as u64).into(),
-        tile: vec![64, copied_rows as u32, 1],
+        dims: [width, rows, count].map(|size| size as u64),
+        strides: [width * 2, rows * width * 2].map(|stride| stride as u64),
+        tile: [64, copied_rows as u32, 1],
     }
 }

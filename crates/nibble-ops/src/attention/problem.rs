@@ -107,7 +107,7 @@ pub(super) fn dense(
     shape: &[usize],
 ) -> Result<Option<Place>> {
     let Some(tensor) = planner.optional(id) else { return Ok(None) };
-    ensure!(tensor.shape == shape, "{name} has shape {:?}, but must be {shape:?}", tensor.shape);
+    ensure!(tensor.shape[..] == *shape, "{name} has shape {:?}, but must be {shape:?}", tensor.shape);
     let place = planner.contiguous(tensor)?.address()?;
     if place.offset.is_multiple_of(16) {
         return Ok(Some(place));
@@ -465,7 +465,7 @@ fn projections(
         [0, q_width, q_width + shape[shape.len() - 1]].map(|offset| (place.advanced(query.dtype, offset), stride));
     for ((id, name), rows) in operands.key_value.into_iter().flatten().zip(["key", "value"]).zip(&mut all[1..]) {
         let tensor = planner.input(id)?;
-        ensure!(tensor.shape == shape, "the {name} has shape {:?}, but must be {shape:?}", tensor.shape);
+        ensure!(tensor.shape[..] == *shape, "the {name} has shape {:?}, but must be {shape:?}", tensor.shape);
         *rows = planner.rows(tensor)?;
     }
     Ok(all)

@@ -27,7 +27,7 @@ impl Op for OutputGateOp {
         let gate_shape = reshaped(&gate.shape, planner.known(self.node.shape)?, false)?;
         let output = planner.output(self.node.y, x.dtype, &broadcast_shape(&[&x.shape, &gate_shape])?);
         // The gate's heads lie apart, so the others take its shape unless they broadcast.
-        let (output, inputs) = if x.shape == gate_shape {
+        let (output, inputs) = if x.shape[..] == gate_shape {
             (planner.reshape(&output, &gate.shape)?, [planner.reshape(x, &gate.shape)?, gate.clone()])
         } else {
             (output, [x.clone(), planner.reshape(gate, &gate_shape)?])

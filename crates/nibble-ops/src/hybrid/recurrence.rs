@@ -122,8 +122,8 @@ impl Op for Delta {
                 (if unit_length { "Epsilon" } else { "None" }, if log_rate { "LogRate" } else { "Given" }, beta_sigmoid)
             }
         };
-        let per_key = decay.is_some_and(|decay| decay.shape == of_heads(heads, key_size));
-        let shared_beta = !net && beta.is_some_and(|beta| beta.shape == sizes.per_token(&[1]));
+        let per_key = decay.is_some_and(|decay| decay.shape[..] == of_heads(heads, key_size));
+        let shared_beta = !net && beta.is_some_and(|beta| beta.shape[..] == sizes.per_token(&[1]));
         expect_shape("decay", decay.filter(|_| !per_key), &sizes.per_token(&[heads]))?;
         expect_shape("beta", beta.filter(|_| !shared_beta), &sizes.per_token(&[heads]))?;
         expect_shape("the gates' rate", planner.optional(self.rate), &[heads])?;

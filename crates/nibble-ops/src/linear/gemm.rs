@@ -176,9 +176,9 @@ impl Gemm {
             let kernel = kernel.with("STAGED_OUTPUT", u8::from(staged.is_some()));
             let map = TensorMap {
                 swizzled: true,
-                dims: vec![weights.k as u64, tokens as u64, 1],
-                strides: vec![product.x_stride as u64 * 2, (tokens * product.x_stride) as u64 * 2],
-                tile: vec![64, self.piece_tokens(tokens) as u32, 1],
+                dims: [weights.k as u64, tokens as u64, 1],
+                strides: [product.x_stride as u64 * 2, (tokens * product.x_stride) as u64 * 2],
+                tile: [64, self.piece_tokens(tokens) as u32, 1],
             };
             // Where memory is the limit, equal waves on fewer multiprocessors are quicker than a last wave of a few pieces.
             let waves = pieces.div_ceil(target.multiprocessors);

@@ -127,9 +127,9 @@ pub(super) fn plan(planner: &mut Planner<'_>, product: &Product, gain: Option<Ga
         // A swizzled map counts in 16 bits.
         let map = |row_bytes: usize, rows: usize, matrices: usize, tile: [usize; 2]| TensorMap {
             swizzled: true,
-            dims: [row_bytes / 2, rows, matrices].map(|size| size as u64).into(),
-            strides: [row_bytes, rows * row_bytes].map(|stride| stride as u64).into(),
-            tile: [UNIT_INPUTS / 2, tile[0], tile[1]].map(|size| size as u32).into(),
+            dims: [row_bytes / 2, rows, matrices].map(|size| size as u64),
+            strides: [row_bytes, rows * row_bytes].map(|stride| stride as u64),
+            tile: [UNIT_INPUTS / 2, tile[0], tile[1]].map(|size| size as u32),
         };
         let weight_map = map(UNIT_INPUTS, weights.units() * TILE_ROWS, weights.tiles(), [TILE_ROWS, gemm.tiles()]);
         Call::new(kernel, [pieces.min(target.multiprocessors), 1, 1], gemm.warps * 32 + 128)

@@ -94,9 +94,9 @@ impl Packed {
         let row_bytes = self.layout.unit_bytes() / rows;
         TensorMap {
             swizzled: false,
-            dims: [row_bytes / 8, rows * self.units(), self.tiles()].map(|size| size as u64).to_vec(),
-            strides: vec![row_bytes as u64, self.tile_bytes() as u64],
-            tile: [row_bytes / 8, rows / stages, tiles].map(|size| size as u32).to_vec(),
+            dims: [row_bytes / 8, rows * self.units(), self.tiles()].map(|size| size as u64),
+            strides: [row_bytes as u64, self.tile_bytes() as u64],
+            tile: [row_bytes / 8, rows / stages, tiles].map(|size| size as u32),
         }
     }
 }

@@ -120,7 +120,7 @@ impl Op for LinearOp {
             planner.set_output(next_x, Tensor::new(self.dtype, &[0], Buffer::Value(next_x).into()));
         }
         match planner.optional(self.node.residual) {
-            Some(residual) if residual.shape != shape => {
+            Some(residual) if residual.shape[..] != shape => {
                 let product = planner.scratch(self.dtype, &shape);
                 self.multiply(planner, loaded, x, &product, None, None)?;
                 let y = planner.output(self.node.y, self.dtype, &broadcast_shape(&[&shape, &residual.shape])?);

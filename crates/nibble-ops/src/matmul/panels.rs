@@ -60,10 +60,10 @@ impl Operand {
         let aligned = [self.place.offset, 2 * line, 2 * batch_stride].iter().all(|bytes| bytes.is_multiple_of(16));
         (aligned && inner.1 == 1 && line >= inner.0).then(|| TensorMap {
             swizzled: true,
-            dims: vec![inner.0 as u64, outer.0 as u64, batches as u64],
-            strides: vec![2 * line as u64, 2 * batch_stride as u64],
+            dims: [inner.0 as u64, outer.0 as u64, batches as u64],
+            strides: [2 * line as u64, 2 * batch_stride as u64],
             // The copy engine is slow to fill rows beyond the end with zeros, and only those of K need it.
-            tile: vec![PANEL as u32, if self.k_inner() { self.size.min(PANEL) } else { PANEL } as u32, 1],
+            tile: [PANEL as u32, if self.k_inner() { self.size.min(PANEL) } else { PANEL } as u32, 1],
         })
     }
 }
@@ -73,7 +73,7 @@ mod tests {
     use super::*;
     use crate::Buffer;
 
-    fn map(size: usize, strides: [usize; 2], k: usize, batch: &[(usize, usize)]) -> Option<(Vec<u64>, Vec<u64>)> {
+    fn map(size: usize, strides: [usize; 2], k: usize, batch: &[(usize, usize)]) -> Option<([u64; 3], [u64; 2])> {
         let (batch, batch_strides): (Vec<_>, _) = batch.iter().copied().unzip();
         let place = Buffer::Constant(0).into();
         let operand = Operand { place, size, stride: strides[0], k_stride: strides[1], batch_strides };
@@ -82,10 +82,10 @@ mod tests {
 
     #[test]
     fn maps_follow_the_contiguous_axis() {
-        assert_eq!(map(5, [40, 1], 33, &[]), Some((vec![33, 5, 1], vec![80, 80])));
-        assert_eq!(map(16, [1, 16], 33, &[(3, 0)]), Some((vec![16, 33, 1], vec![32, 32])));
-        assert_eq!(map(1, [33, 1], 33, &[]), Some((vec![33, 1, 1], vec![80, 80])));
-        assert_eq!(map(4, [64, 1], 64, &[(2, 768), (3, 256)]), Some((vec![64, 4, 6], vec![128, 512])));
+        assert_eq!(map(5, [40, 1], 33, &[]), Some(([33, 5, 1], [80, 80])));
+        assert_eq!(map(16, [1, 16], 33, &[(3, 0)]), Some(([16, 33, 1], [32, 32])));
+        assert_eq!(map(1, [33, 1], 33, &[]), Some(([33, 1, 1], [80, 80])));
+        assert_eq!(map(4, [64, 1], 64, &[(2, 768), (3, 256)]), Some(([64, 4, 6], [128, 512])));
     }
 
     #[test]

@@ -98,7 +98,7 @@ impl Product {
                     .long("k_stride", of.k_stride)
             })
         };
-        let batches = Axes::merged(&self.batch, &[self.a.batch_strides.clone(), self.b.batch_strides.clone()])?;
+        let batches = Axes::merged(&self.batch, &[&*self.a.batch_strides, &self.b.batch_strides])?;
         Ok(call.nested("operands", |call| {
             let call = [("a", &self.a), ("b", &self.b)].into_iter().fold(call, append);
             batches.append_to("batches", call.long("k", self.k))

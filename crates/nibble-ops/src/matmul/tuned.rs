@@ -67,7 +67,7 @@ fn sides(axes: &[usize]) -> [usize; 2] {
 
 /// Drops leading axes of size 1.
 fn matrix(tensor: &Tensor) -> Tensor {
-    Tensor { shape: sides(&tensor.shape).into(), strides: sides(&tensor.strides).into(), ..tensor.clone() }
+    Tensor { shape: sides(&tensor.shape)[..].into(), strides: sides(&tensor.strides)[..].into(), ..tensor.clone() }
 }
 
 /// The operand where it lies if the library can read it there, and otherwise a row-major copy.
@@ -93,7 +93,7 @@ fn strides(view: &Tensor) -> Option<Strides> {
 
     // Each matrix stands as one row of a single element.
     let leading = view.shape.len() - 2;
-    let (shape, strides) = ([&view.shape[..leading], &[1]].concat(), view.strides[..=leading].to_vec());
+    let (shape, strides) = ([&view.shape[..leading], &[1]].concat().into(), view.strides[..=leading].into());
     let batch = if view.count() == side * k { 0 } else { Tensor { shape, strides, ..view.clone() }.row_stride()? };
     Some(Strides { k_inner, outer, batch: batch as i64 })
 }
