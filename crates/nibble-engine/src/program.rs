@@ -216,13 +216,14 @@ impl Program {
     pub fn step(&mut self, shared: &mut Shared, arguments: &mut dyn Arguments, graphs: bool) -> Result<Outcome> {
         let plan = self.plan(shared, arguments, false).or_else(|error| self.plan_with_stand_ins(shared, error))?;
         self.bind(shared, arguments, &plan, None)?;
-        let next = self.likely_next(&plan);
+        let is_new = self.track == 0 && self.plans.is_first_of_its_tokens(&plan);
+        let next = self.likely_next(is_new);
         let Self { model, plans, key, tracks, track, .. } = self;
         let Shared { device, target, kernels, faults, profile, stopwatch, .. } = shared;
         let Track { binding, recordings } = &mut tracks[*track];
         let mut queue = || match recordings {
             Some(recordings) if graphs && !binding.launches.is_empty() => {
-                recordings.run(&**device, binding, key, stopwatch)
+                recordings.run(&**device, binding, key, is_new, stopwatch)
             }
             _ => {
                 device.launch(&binding.launches)?;
@@ -244,9 +245,9 @@ impl Program {
 
     /// After a prompt, the first decode step: a helper makes most of its plan while the prompt is launched and runs. A
     /// short step whose tokens have come before is no prompt, but a check of drafts or the like.
-    fn likely_next(&self, plan: &Plan) -> Option<PlanKey> {
+    fn likely_next(&self, is_new: bool) -> Option<PlanKey> {
         self.forecast.as_ref()?;
-        let is_prompt = self.plans.is_first_of_its_tokens(plan) || forecast::is_long_prompt(&self.model, &self.key);
+        let is_prompt = is_new || forecast::is_long_prompt(&self.model, &self.key);
         is_prompt.then(|| forecast::after_prompt(&self.model, &self.key)).flatten()
     }
 

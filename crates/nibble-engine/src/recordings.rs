@@ -71,11 +71,13 @@ impl Recordings {
         Self { capacity, fail_capture, steps: 0, recorded: Vec::new(), candidates: VecDeque::new() }
     }
 
+    /// A step `is_new` if no earlier one has had its tokens.
     pub fn run(
         &mut self,
         device: &dyn Device,
         binding: &Binding,
         key: &PlanKey,
+        is_new: bool,
         stopwatch: &mut Stopwatch,
     ) -> Result<Outcome> {
         self.steps += 1;
@@ -98,7 +100,8 @@ impl Recordings {
             device.launch(&binding.launches)?;
         }
         stopwatch.lap(|seconds| &mut seconds.launch);
-        if defers && !is_unripe {
+        // Such a step seldom comes again, and patching for it can outlast a short prompt.
+        if defers && !is_unripe && !(found && is_new) {
             _ = if found { self.make_ready(binding, &mut outcome) } else { self.record(device, binding, &mut outcome) };
             stopwatch.lap(|seconds| &mut seconds.graph);
         }

@@ -118,6 +118,14 @@ fn a_long_step_is_recorded_and_patched_behind_an_eager_run() {
     check_chains(&runner, [3, 3]);
     assert_eq!(runner.counts(STEPS), [3, 1, 2, 0], "a graph that is in use is patched at once");
     check_chains(&runner, [3, 0]);
-    (0..2).for_each(|_| check_chains(&runner, [4, 4]));
+    (0..2).for_each(|_| check_chains(&runner, [2, 2]));
     assert_eq!(runner.counts(STEPS), [5, 1, 3, 0]);
+
+    check_chains(&runner, [3, 0]);
+    let patches = runner.counts(["patches"]);
+    check_chains(&runner, [4, 4]);
+    assert_eq!(runner.counts(["patches"]), patches, "tokens that are new may never come again");
+    (0..2).for_each(|_| check_chains(&runner, [4, 4]));
+    assert_eq!(runner.counts(["replays"]), [4]);
+    assert!(runner.counts(["patches"]) > patches);
 }
