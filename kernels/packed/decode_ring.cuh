@@ -37,12 +37,14 @@ class Source {
   DEVICE void seek(T* cache, i64 index, int lane) {
     const u8* first = F::row(cache, index);
     skew_ = kIsPaged<Variant> ? 0 : reinterpret_cast<u64>(first) % 16;
-    next_ = first - skew_ + lane * 16;
+    last_ = first - skew_ + lane * 16 - kKeys * F::kBytes;
   }
 
   // Starts copying the next strip, as far as its first `rows` rows.
   DEVICE void request(Strip<F>& strip, int rows, int lane) {
     Vector* to = strip.runs[0] + lane;
+    // After the copies, this would have to wait until they have read the address.
+    last_ += kKeys * F::kBytes;
 #pragma unroll
     for (int vector = 0; vector < Strip<F>::kRunVectors; vector += kWarp) {
       const int left =
@@ -50,10 +52,9 @@ class Source {
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
         const int offset = run * Strip<F>::kRunBytes / 16 * 16 + vector * 16;
-        if (offset < left) copy_async(to + run * Strip<F>::kRunStride + vector, next_ + offset);
+        copy_async_if(offset < left, to + run * Strip<F>::kRunStride + vector, last_ + offset);
       }
     }
-    next_ += kKeys * F::kBytes;
   }
 
   DEVICE u8* row(Strip<F>& strip, int run, int index) const {
@@ -65,7 +66,7 @@ class Source {
   }
 
  private:
-  const u8* next_ = nullptr;
+  const u8* last_ = nullptr;  // the lane's first vector of the strip before the next
   int skew_ = 0;
 };
 

@@ -17,6 +17,14 @@ DEVICE void copy_async(void* to, const void* from, bool valid = true) {
                : "memory");
 }
 
+// Does nothing unless `wanted`. An `if` would draw the work on each address under its own predicate.
+DEVICE void copy_async_if(bool wanted, void* to, const void* from) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16;}" ::"r"(shared_address(to)),
+      "l"(from), "r"(int(wanted))
+      : "memory");
+}
+
 // Closes a group of this thread's copies, perhaps an empty one.
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

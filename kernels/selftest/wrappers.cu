@@ -37,7 +37,7 @@ DEVICE void approximations(const Params& p) {
 DEVICE void product(const Params& p) {
   const int lane = threadIdx.x, g = lane / 4, t = lane % 4;
   Vector* rows = reinterpret_cast<Vector*>(shared_memory());
-  for (int i = lane; i < 64; i += kWarp) copy_async(rows + i, p.in + 4 * i);
+  for (int i = lane; i < 96; i += kWarp) copy_async_if(i < 64, rows + i % 64, p.in + 4 * smaller(i, 63));
   commit_copies();
   await_copies<0>();
   sync_warp();

@@ -9,6 +9,10 @@ DEVICE void copy_async(void* to, const void* from, bool valid = true) {
   host::runtime().copy_async(host::thread(), to, from, valid);
 }
 
+DEVICE void copy_async_if(bool wanted, void* to, const void* from) {
+  if (wanted) copy_async(to, from);
+}
+
 DEVICE void commit_copies() { host::runtime().commit_copies(host::thread()); }
 
 template <int kPending>
