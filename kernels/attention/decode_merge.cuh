@@ -14,7 +14,9 @@ struct Partial {
   float maximum, total, padding[2];
 };
 
-template <class V>
+// kOneByOne rescales the sums for each chunk, as the prefill kernels do. Otherwise the chunks that are loaded together
+// share a maximum, which takes a quarter fewer instructions.
+template <class V, bool kOneByOne = true>
 struct Merging {
   // The pairs of channels that a thread takes. Each turn of a thread costs a trip to L2, so a large tile gets wide
   // turns.
@@ -66,13 +68,21 @@ struct Merging {
 #pragma unroll
           for (int j = 0; j < kPairs; ++j) values[c][j] = load_if(c < left, pairs + j * kColumnThreads, {-0.f, -0.f});
         }
+        constexpr int kSharing = kOneByOne ? 1 : kAtOnce;
 #pragma unroll
-        for (int c = 0; c < kAtOnce; ++c) {
-          const Merge merge(maximum, states[c].x);
-          total = merge(total, states[c].y);
+        for (int first = 0; first < kAtOnce; first += kSharing) {
+          float best = states[first].x;
 #pragma unroll
-          for (int j = 0; j < kPairs; ++j)
-            sums[j] = {merge(sums[j].x, values[c][j].x), merge(sums[j].y, values[c][j].y)};
+          for (int c = first + 1; c < first + kSharing; ++c) best = fmaxf(best, states[c].x);
+          Merge merge(maximum, best);
+#pragma unroll
+          for (int c = first; c < first + kSharing; ++c, merge.earlier = 1) {
+            merge.later = fast_exp2(states[c].x - maximum);
+            total = merge(total, states[c].y);
+#pragma unroll
+            for (int j = 0; j < kPairs; ++j)
+              sums[j] = {merge(sums[j].x, values[c][j].x), merge(sums[j].y, values[c][j].y)};
+          }
         }
       }
       const Column<V> column(problem, at, index);

@@ -15,7 +15,7 @@ struct Params {
   Scoring<Variant> scoring;
   Schedule<Variant> schedule;
   T* y;  // [batch, tokens, heads, head size]
-  Merging<Variant> merging;
+  Merging<Variant, false> merging;
   Recent recent;
 };
 
