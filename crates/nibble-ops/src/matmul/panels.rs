@@ -20,7 +20,7 @@ pub(super) struct Maps {
 
 impl Maps {
     pub fn append_to(&self, call: Call) -> Call {
-        let [(a, a_map), (b, b_map)] = self.operands.clone();
+        let [(a, a_map), (b, b_map)] = self.operands;
         call.nested("maps", |call| call.tensor_map("a", a, a_map).tensor_map("b", b, b_map))
     }
 
