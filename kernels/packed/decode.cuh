@@ -151,14 +151,15 @@ DEVICE void finish(const Params& p, const Cursor<Variant>& at, const Shared& sha
   }
 }
 
-// The packed rows of the cursor's chunk. The exact rows take the last chunk about as long as two tiles of those, so
-// where the kernel itself cuts the chunks, it does that by strips and leaves the last one fewer.
+// The packed rows of the cursor's chunk. The last chunk has the exact rows too, so where the kernel itself cuts the
+// chunks, it does that by strips and leaves the last one fewer.
 template <class V>
 DEVICE Range packed_rows(const Params& p, const Cursor<V>& at) {
   const int end = packed_end(p, at);
   if constexpr (kHasRecent && !kIsPaged<V>) {
     const int first = at.seen.begin * kKeys, strips = ceil_div<u32>(larger(end - first, 0), kStrip);
-    const Range own = share(strips + 2 * kStreamers, at.chunks, at.chunk);
+    constexpr int kSparedStrips = 4;
+    const Range own = share(strips + kSparedStrips, at.chunks, at.chunk);
     return {first + own.begin * kStrip, smaller(first + own.end * kStrip, end)};
   }
   return {at.tiles.begin * kKeys, smaller(at.tiles.end * kKeys, end)};
