@@ -24,8 +24,9 @@ struct Projection {
   Activation activation;
   int tiles, units, k;  // of one expert
 
+  template <class W = LaneWeights>
   DEVICE const u8* unit_at(int expert, int tile, int unit) const {
-    return weights + (i64(expert * tiles + tile) * units + unit) * kUnitBytes;
+    return weights + (i64(expert * tiles + tile) * units + unit) * W::kUnitBytes;
   }
 
   DEVICE Constants constants(int expert, int pair) const {

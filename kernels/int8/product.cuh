@@ -76,12 +76,13 @@ class PieceScales {
 
   // Rows 2 g and 2 g + 1 of a tile in one channel, picked from the packed weights (linear/layout.cuh).
   DEVICE static Float2 weights_at(const Work& work, int tile, int g, u32 channel) {
+    using Sizes = LaneWeights;
     const u32* unit = reinterpret_cast<const u32*>(work.unit_at(tile, channel / kUnitInputs));
     const u32 step = channel / kStepInputs % kUnitSteps, block = channel % kUnitInputs / kBlock;
     const u32 codes =
         unit[(step / 4 * kWarp + 4 * g + channel % 8 / 2) * 4 + step % 4] >> (channel % 2 * 16 + (channel & 8));
-    const u32 scales = unit[kScalesAt / 4 + g * kScaleWords + block];
-    const u32 zeros = kZeroPoints ? unit[kZerosAt / 4 + g * kZeroWords + block / 4] >> block % 4 * 4 : 0x00080008;
+    const u32 scales = unit[Sizes::kScalesAt / 4 + g * Sizes::kScaleWords + block];
+    const u32 zeros = kZeroPoints ? unit[Sizes::kZerosAt / 4 + g * Sizes::kZeroWords + block / 4] >> block % 4 * 4 : 0x00080008;
     return {float(int(codes & 15) - int(zeros & 15)) * low_of<T>(scales),
             float(int(codes >> 4 & 15) - int(zeros >> 16 & 15)) * high_of<T>(scales)};
   }

@@ -18,20 +18,7 @@
 #include "linear/fp4.cuh"
 
 using T = ELEMENT;
-constexpr int kBits = BITS, kBlock = BLOCK;
-constexpr bool kZeroPoints = ZERO_POINTS, kDense = kBits == 16, kFp4 = FP4;
-
 constexpr int kTileRows = 16, kStepInputs = 16, kUnitSteps = kUnitInputs / kStepInputs;
-constexpr int kUnitBlocks = kDense ? 0 : kUnitInputs / kBlock;
-constexpr int kCodeWords = 2 * kBits;  // of one lane
-constexpr int kScalesInHalf = kFp4 ? 2 : 1, kZerosInHalf = 16 / kBits;
-constexpr int kScaleWords = kUnitBlocks / kScalesInHalf;                                       // of one g
-constexpr int kZeroWords = kZeroPoints ? (kUnitBlocks + kZerosInHalf - 1) / kZerosInHalf : 0;  // of one g
-constexpr int kScalesAt = kCodeWords * kWarp * 4, kZerosAt = kScalesAt + 8 * kScaleWords * 4;
-constexpr int kUnitBytes = kZerosAt + 8 * kZeroWords * 4;
-static_assert(kUnitBytes == UNIT_BYTES, "the host and the kernel disagree on the layout");
-static_assert(kUnitBytes % 16 == 0, "units are copied 16 bytes at a time");
-
 constexpr u32 kOnes = kSame<T, f16> ? 0x3c003c00 : 0x3f803f80;
 
 template <int kCount>
@@ -41,8 +28,19 @@ struct alignas(kCount % 4 == 0   ? 16
   u32 word[kCount ? kCount : 1];
 };
 
-// One lane's share of a unit.
-struct LaneWeights {
+// One lane's share of a unit in this format, and the format's sizes.
+template <int kBits, int kBlock, bool kZeroPoints, bool kFp4>
+struct LaneWeightsOf {
+  static constexpr bool kDense = kBits == 16, kHasByteCodes = kBits == 8;
+  static constexpr int kUnitBlocks = kDense ? 0 : kUnitInputs / kBlock;
+  static constexpr int kCodeWords = 2 * kBits;  // of one lane
+  static constexpr int kScalesInHalf = kFp4 ? 2 : 1, kZerosInHalf = 16 / kBits;
+  static constexpr int kScaleWords = kUnitBlocks / kScalesInHalf;                           // of one g
+  static constexpr int kZeroWords = kZeroPoints ? ceil_div(kUnitBlocks, kZerosInHalf) : 0;  // of one g
+  static constexpr int kScalesAt = kCodeWords * kWarp * 4, kZerosAt = kScalesAt + 8 * kScaleWords * 4;
+  static constexpr int kUnitBytes = kZerosAt + 8 * kZeroWords * 4;
+  static_assert(kUnitBytes % 16 == 0, "units are copied 16 bytes at a time");
+
   Vector codes[kCodeWords / 4];
   Words<kScaleWords> scales;
   Words<kZeroWords> zeros;
@@ -75,7 +73,7 @@ struct LaneWeights {
       const int block = step * kStepInputs / kBlock;
       if constexpr (kFp4) Fp4<T>::expand(a, code_word(step));
       if constexpr (kBits <= 4 && !kFp4) center_fields(a, step_codes(step), zero_pair(block));
-      if constexpr (kBits == 8) center_bytes(a, step, zero_pair(block));
+      if constexpr (kHasByteCodes) center_bytes(a, step, zero_pair(block));
       const u32 even = spread_half<0>(scale_pair(block)), odd = spread_half<1>(scale_pair(block));
 #pragma unroll
       for (int r = 0; r < 4; ++r) a[r] = multiply_pair<T>(a[r], r % 2 ? odd : even);
@@ -138,3 +136,11 @@ struct LaneWeights {
     }
   }
 };
+
+// The format of the parameters. Only the one-kernel step has a second, for its experts.
+constexpr int kBits = BITS, kBlock = BLOCK;
+constexpr bool kZeroPoints = ZERO_POINTS, kFp4 = FP4;
+using LaneWeights = LaneWeightsOf<kBits, kBlock, kZeroPoints, kFp4>;
+constexpr bool kDense = LaneWeights::kDense;
+constexpr int kUnitBytes = LaneWeights::kUnitBytes;
+static_assert(kUnitBytes == UNIT_BYTES, "the host and the kernel disagree on the layout");

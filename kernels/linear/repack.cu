@@ -15,6 +15,7 @@ struct Params {
   int count, k, matrix_tiles;
 };
 
+using Sizes = LaneWeights;
 constexpr int kThreads = 128;
 
 // The stored row of a packed row, or -1.
@@ -44,19 +45,19 @@ DEVICE u32 code_word(const Params& p, const int (&rows)[2], int first_input, int
 
 // The scales and zero points of one pair of rows.
 DEVICE void add_blocks(const Params& p, u8* unit, const int (&rows)[2], int g, int first_input) {
-  u32* scales = reinterpret_cast<u32*>(unit + kScalesAt) + g * kScaleWords;
-  for (int b = 0; b < kUnitBlocks; ++b) {
+  u32* scales = reinterpret_cast<u32*>(unit + Sizes::kScalesAt) + g * Sizes::kScaleWords;
+  for (int b = 0; b < Sizes::kUnitBlocks; ++b) {
     const int block = (first_input + b * kBlock) / p.stored.block;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (rows[half] < 0 || block >= p.stored.blocks) continue;
       const u32 scale =
           kFp4 ? p.stored.scale<u8>(blockIdx.y, rows[half], block) : p.stored.scale<u16>(blockIdx.y, rows[half], block);
-      scales[b / kScalesInHalf] |= scale << (b % kScalesInHalf * 8 + 16 * half);
+      scales[b / Sizes::kScalesInHalf] |= scale << (b % Sizes::kScalesInHalf * 8 + 16 * half);
       if constexpr (kZeroPoints) {
-        u32* zeros = reinterpret_cast<u32*>(unit + kZerosAt) + g * kZeroWords;
+        u32* zeros = reinterpret_cast<u32*>(unit + Sizes::kZerosAt) + g * Sizes::kZeroWords;
         const u32 zero = p.stored.zero_point<kBits>(blockIdx.y, rows[half], block);
-        zeros[b / kZerosInHalf] |= zero << (b % kZerosInHalf * kBits + 16 * half);
+        zeros[b / Sizes::kZerosInHalf] |= zero << (b % Sizes::kZerosInHalf * kBits + 16 * half);
       }
     }
   }
@@ -70,7 +71,7 @@ NIBBLE_KERNEL(kThreads, 1) {
   const int rows[2] = {source_row(p, tile * kTileRows + 2 * g), source_row(p, tile * kTileRows + 2 * g + 1)};
   for (int u = threadIdx.x / kWarp; u < units; u += kThreads / kWarp) {
     u8* unit = p.packed + ((i64(blockIdx.y) * p.matrix_tiles + tile) * units + u) * kUnitBytes;
-    for (int v = 0; v < kCodeWords / 4; ++v) {
+    for (int v = 0; v < Sizes::kCodeWords / 4; ++v) {
       Vector& to = reinterpret_cast<Vector*>(unit)[v * kWarp + lane];
       Vector codes = to;
 #pragma unroll

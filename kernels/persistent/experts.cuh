@@ -28,9 +28,10 @@ struct Portion {
   float share;
 };
 
-// `Product` is that of a single token, with kUnits units in a span.
-template <class Product, int kUnits>
+// `Product` is that of a single token, with kUnits units in a span. `Up` is the same for the experts' format.
+template <class Product, class Up, int kUnits>
 class ExpertPhases {
+  using W = typename Up::Weights;
   static constexpr int kSlots = SLOTS, kSlices = DOWN_SLICES;
   static constexpr int kRounds = ceil_div(kSlots * kSlices, kWorkerWarps);
 
@@ -57,10 +58,10 @@ class ExpertPhases {
     Range left = up.own_tiles();
     int slot = u32(left.begin) / tiles;
     // Memory stands idle until the choice, and no hand-over is due for a while after it.
-    Burst<R, smaller(3, R::kSlots - 2 * kMostPieces)> burst(filler);
+    Burst<R, smaller(3, R::kSlots - 2 * larger(Product::kMostPieces, Up::kMostPieces))> burst(filler);
     const auto fill_up = [&](int expert, int most) {
       const int first = left.begin - slot * tiles, count = smaller(smaller(left.size(), tiles - first), most);
-      Product(up).fill_whole(burst, routing.up.unit_at(expert, first, 0), count), left.begin += count;
+      Up(up).fill_whole(burst, routing.up.unit_at<W>(expert, first, 0), count), left.begin += count;
     };
     const Choice choice(routing.router, 0, lane, exchange, [&](int won, int expert) {
       // These keep memory busy while the other winners are found.
@@ -81,9 +82,9 @@ class ExpertPhases {
 
   // The workers' part of the down projection. It calls `has_inputs` whenever a batch's first spans of x are there.
   template <class R, class HasInputs>
-  DEVICE static void work(const typename Product::Brief& brief, Worker<R>& worker, Shared& shared, Sums& sums,
+  DEVICE static void work(const ProductBrief& brief, Worker<R>& worker, Shared& shared, Sums& sums,
                           Exchange& exchange, HasInputs has_inputs) {
-    static_assert(R::kSlots >= 2 * kMostPieces, "the ring holds two jobs");
+    static_assert(R::kSlots >= 2 * Up::kMostPieces, "the ring holds two jobs");
     const T* const rows = brief.record.x;
     const Range tiles = brief.tiles;
     const int k = brief.record.k, units = ceil_div<u32>(k, kUnitInputs), warp = worker.warp, lane = worker.lane;
@@ -100,7 +101,7 @@ class ExpertPhases {
 #pragma unroll 1
       for (; pass.jobs() > 0; pass = pass.next()) {
         const Turn turn = pass.template turn<R>(warp);
-        TileGroup<R, 2, true> group;
+        TileGroup<W, R, 2, true> group;
         const int own_jobs = pass.slot(1, warp) < kSlots ? 2 : 1;
         group.open(worker, turn, own_jobs, first_x.fragments(lane), second_x.fragments(lane));
         if (pass.first > 0) group.resume(worker, sums, pass.job);
@@ -155,7 +156,7 @@ class ExpertPhases {
 
     template <class R>
     DEVICE Turn turn(int warp) const {
-      const Pieces<R, kUnits> pieces(left());
+      const Pieces<W, R, kUnits> pieces(left());
       const int own = warp >> pieces.shift, offset = (warp - (own << pieces.shift)) * pieces.warp_bytes;
       return {u8(kWorkerWarps >> pieces.shift), u8(own), u16(offset), 0, u16(span(0, warp).size())};
     }
@@ -190,13 +191,13 @@ class ExpertPhases {
     const int lane = threadIdx.x % kWorkerWarps;
 #pragma unroll 1
     for (Pass pass = {down.units, batch.size()}; pass.jobs() > 0; pass = pass.next()) {
-      const Pieces<R, kUnits> pieces(pass.left());
+      const Pieces<W, R, kUnits> pieces(pass.left());
 #pragma unroll 1
       for (int i = 0; i < smaller(pass.jobs(), 2); ++i) {
         const Range span = pass.span(i, lane);
         const int tile = shuffle(expert, pass.slot(i, lane)) * down.tiles + batch.begin + pass.tile(i);
-        pieces.fill_scattered(filler, down.weights, u32(tile * down.units + span.begin) * kUnitBytes,
-                              span.size() * kUnitBytes);
+        pieces.fill_scattered(filler, down.weights, u32(tile * down.units + span.begin) * W::kUnitBytes,
+                              span.size() * W::kUnitBytes);
       }
     }
   }

@@ -12,7 +12,7 @@ struct alignas(8) Turn {
 };
 
 // With kOwnInputs the second tile has an x of its own.
-template <class R, int kMost_, bool kOwnInputs = false>
+template <class W, class R, int kMost_, bool kOwnInputs = false>
 class TileGroup {
  public:
   static constexpr int kMost = kMost_;
@@ -20,7 +20,7 @@ class TileGroup {
   // The first unit's weights, with kSteps of its steps expanded.
   template <int kSteps>
   struct Unit {
-    LaneWeights weights[kMost];
+    W weights[kMost];
     u32 expanded[kSteps][kMost][4];
   };
 
@@ -70,7 +70,7 @@ class TileGroup {
     });
     --left_;
 #pragma unroll
-    for (const u8*& from : from_) from += kUnitBytes;
+    for (const u8*& from : from_) from += W::kUnitBytes;
   }
 
   // Does the other units, and leaves the sums as those of the batch's tiles from `tile` on. If it `needs_room`, the
@@ -82,9 +82,9 @@ class TileGroup {
     }
 #pragma unroll 1
     for (; left_ > 0; --left_) {
-      LaneWeights weights[kCount];
+      W weights[kCount];
 #pragma unroll
-      for (int i = 0; i < kCount; from_[i++] += kUnitBytes) weights[i].load(from_[i], worker.lane);
+      for (int i = 0; i < kCount; from_[i++] += W::kUnitBytes) weights[i].load(from_[i], worker.lane);
       multiply<kCount>([&](u32(&a)[4], int i, int step) { weights[i].expand(a, step); });
     }
     if (needs_room) all.await_room(worker.batches);

@@ -4,11 +4,15 @@
 #include "linear/layout.cuh"
 #include "persistent/ring.cuh"
 
-constexpr int kMostPieces = kBits == 8 ? 2 * kPiecesAtOnce : kPiecesAtOnce;
+// Here and in the other phases' files, W is the weights' format: a `LaneWeightsOf`.
+template <class W>
+constexpr int kMostPiecesOf = W::kHasByteCodes ? 2 * kPiecesAtOnce : kPiecesAtOnce;
 
 // As many warps as fit a slot share a piece.
-template <class R, int kUnits>
+template <class W, class R, int kUnits>
 struct Pieces {
+  static constexpr int kUnitBytes = W::kUnitBytes;
+
   int warp_bytes, shift;  // a piece has 2^shift warps
 
   // The longest slice has `left` units from that span on.

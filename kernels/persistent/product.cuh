@@ -15,10 +15,19 @@
 #include "persistent/inputs.cuh"
 #include "persistent/pieces.cuh"
 
-// At most kTokens tokens, and kUnits units in a span. Without kHasNarrow no product is narrow, and without kHasExperts
+// What a block's workers need to start (briefs.cuh).
+struct ProductBrief {
+  ProductRecord record;
+  Range tiles;
+  Turn turns[kWorkerWarps];
+};
+
+// At most kTokens tokens, and kUnits units in a span. Without kHasDense no product is dense, and without kHasExperts
 // none is the experts'.
-template <int kTokens, int kUnits, bool kHasNarrow, bool kHasExperts>
+template <class W, int kTokens, int kUnits, bool kHasDense, bool kHasExperts>
 class ProductPhase {
+  static constexpr int kUnitBytes = W::kUnitBytes;
+
   // So much of x leaves too few registers for the next span or a second tile.
   static constexpr bool kIsCramped = kTokens * kUnits > 32;
 
@@ -31,6 +40,8 @@ class ProductPhase {
   using Sums = BatchSums<kTokens>;
 
  public:
+  using Weights = W;
+  static constexpr int kMostPieces = kMostPiecesOf<W>;
   static constexpr int kSlotBytes = kWorkerWarps / kMostPieces * larger(kUnits, 4) * kUnitBytes;
 
   struct Shared {
@@ -38,32 +49,26 @@ class ProductPhase {
     Squares squares[2][kTokens];  // in turns, since a warp may reach the next norm before another has left this one
   };
 
-  // What a block's workers need to start (briefs.cuh).
-  struct Brief {
-    ProductRecord record;
-    Range tiles;
-    Turn turns[kWorkerWarps];
-  };
-
   DEVICE ProductPhase(const ProductRecord& record, Range own_tiles) : p(record), tiles(own_tiles) {}
   DEVICE explicit ProductPhase(const ProductRecord& record) : ProductPhase(record, record.own_tiles()) {}
 
-  DEVICE static bool is_narrow(const ProductRecord& p) { return kHasNarrow && p.form == kNarrow; }
+  DEVICE static bool is_dense(const ProductRecord& p) { return kHasDense && p.form >= kNarrow; }
+  DEVICE static bool is_narrow(const ProductRecord& p) { return kHasDense && p.form == kNarrow; }
+
+  DEVICE const u8* weights_of(int tile) const { return p.weights + u64(u32(tile)) * tile_bytes(); }
 
   // Every instruction here is taken from two workers, and the others wait for those.
   template <class R>
   DEVICE void fill(Filler<R>& filler) const {
-    const u32 tile_bytes = units * (is_narrow(p) ? sizeof(NarrowUnit) * kWarp : kUnitBytes);
-    const auto weights_of = [&](int tile) { return p.weights + u64(u32(tile)) * tile_bytes; };
-    if (is_narrow(p)) {
+    if (is_dense(p)) {
       for (int tile = tiles.begin; tile < tiles.end; ++tile)
-        if (elect_one()) prefetch_bulk(weights_of(tile), tile_bytes);
+        if (elect_one()) prefetch_bulk(weights_of(tile), tile_bytes());
     } else if (widest <= kUnits) {
       fill_whole(filler, weights_of(tiles.begin), tiles.size());
     } else {
       for (Range batch = batch_at(tiles.begin); batch.size(); batch = batch_at(batch.end)) {
         for (int first = 0; first < widest; first += kUnits) {
-          Pieces<R, kUnits>(widest - first).fill(filler, weights_of(batch.begin), batch.size(), units, [&](int warp) {
+          Pieces<W, R, kUnits>(widest - first).fill(filler, weights_of(batch.begin), batch.size(), units, [&](int warp) {
             return span_of(warp, first);
           });
         }
@@ -75,7 +80,7 @@ class ProductPhase {
   // The `filler` may be a `Burst`.
   template <class Fill>
   DEVICE void fill_whole(Fill& filler, const u8* from, int count) const {
-    const int shift = Pieces<typename Fill::Ring, kUnits>(widest).shift;
+    const int shift = Pieces<W, typename Fill::Ring, kUnits>(widest).shift;
     u32 bytes[kMostPieces];
 #pragma unroll
     for (int i = 0; i < kMostPieces; ++i)
@@ -90,16 +95,16 @@ class ProductPhase {
 
   // All lanes of a warp call this.
   template <class R>
-  DEVICE void compose(Brief& brief, int lane) const {
+  DEVICE void compose(ProductBrief& brief, int lane) const {
     copy_record(brief.record, p, lane);
     // The workers only count the experts' tiles.
     if (lane == 0) brief.tiles = {tiles.begin, tiles.end + (kHasExperts ? p.own_early_tiles().size() : 0)};
     if (lane < kWorkerWarps) brief.turns[lane] = turn_at<R>(0, lane);
   }
 
-  // It calls `has_inputs` when the first span of x is there.
-  template <class R, class HasInputs>
-  DEVICE static void work(const Brief& brief, Worker<R>& worker, Shared& shared, Sums& sums, Exchange& exchange,
+  // It calls `has_inputs` when the first span of x is there. `Up` is this class for the experts' format.
+  template <class Up, class R, class HasInputs>
+  DEVICE static void work(const ProductBrief& brief, Worker<R>& worker, Shared& shared, Sums& sums, Exchange& exchange,
                           int tokens, HasInputs has_inputs) {
     if (!brief.tiles.size()) return;
     // Copies, in registers. The brief would be read again after every store to shared memory.
@@ -110,19 +115,36 @@ class ProductPhase {
     X& x = shared.spans[worker.warp];
     const auto open = [&] { group.open(worker, turn, phase.tiles.size(), x.fragments(worker.lane)); };
     // The experts' x is there long before their weights.
-    const bool opens_late = kHasExperts && record.form == kExpertsUp;
-    if (!is_narrow(record) && !opens_late) open();
+    const bool is_up = kHasExperts && record.form == kExpertsUp;
+    if (!is_dense(record) && !is_up) open();
     Incoming incoming;
     phase.start(group, incoming, turn, worker, shared, sums, exchange, tokens, has_inputs);
-    if (is_narrow(record)) return phase.multiply_narrow(worker, x, sums);
-    if (opens_late) open();
+    if (is_dense(record)) return phase.multiply_dense(worker, x, sums);
+    // Where the formats agree they share their code, which spares the instruction cache.
+    if (is_up && !kSame<Up, ProductPhase>) return Up(record, phase.tiles).multiply_whole(turn, worker, x, sums);
+    if (is_up) open();
     phase.go_on(group, incoming, turn, worker, x, sums, exchange, tokens);
+  }
+
+  // All tiles, where a slice is one span and `x` has it.
+  template <class R>
+  DEVICE void multiply_whole(const Turn& turn, Worker<R>& worker, const X& x, Sums& sums) const {
+    Group<R> group;
+#pragma unroll 1
+    for (Range batch = batch_at(tiles.begin); batch.size(); batch = batch_at(batch.end)) {
+#pragma unroll 1
+      for (int tile = 0; tile < batch.size(); tile += group.kMost) {
+        group.open(worker, turn, batch.size() - tile, x.fragments(worker.lane));
+        group.finish(worker, turn, sums, tile, tile == 0);
+      }
+      sums.hand_over(), ++worker.batches;
+    }
   }
 
  private:
   // Two tiles at once hide the latency of each one's sums. The ring must hold them.
   template <class R>
-  using Group = TileGroup<R, kIsCramped ? 1 : smaller(2, R::kSlots / kMostPieces)>;
+  using Group = TileGroup<W, R, kIsCramped ? 1 : smaller(2, R::kSlots / kMostPieces)>;
 
   // Gets the first span of x, and multiplies the group by its first unit. Most of that work is to expand the weights,
   // which is done while x is on its way.
@@ -192,13 +214,15 @@ class ProductPhase {
 
   template <class R>
   DEVICE Turn turn_at(int first, int warp) const {
-    const Pieces<R, kUnits> pieces(widest - first);
+    const Pieces<W, R, kUnits> pieces(widest - first);
     const int own = warp >> pieces.shift, first_warp = own << pieces.shift;
     const int offset = widest <= kUnits ? (slice_start(warp) - slice_start(first_warp)) * kUnitBytes
                                         : (warp - first_warp) * pieces.warp_bytes;
     const Range span = span_of(warp, first);
     return {u8(kWorkerWarps >> pieces.shift), u8(own), u16(offset), u16(span.begin), u16(larger(span.size(), 0))};
   }
+
+  DEVICE u32 tile_bytes() const { return units * (is_dense(p) ? sizeof(NarrowUnit) * kWarp : kUnitBytes); }
 
   DEVICE Range batch_at(int tile) const { return {tile, smaller(tile + Sums::kTiles, tiles.end)}; }
 
@@ -225,7 +249,7 @@ class ProductPhase {
 
   // Its slices are one span.
   template <class R>
-  DEVICE void multiply_narrow(Worker<R>& worker, const X& x, Sums& all) const {
+  DEVICE void multiply_dense(Worker<R>& worker, const X& x, Sums& all) const {
     const NarrowMatrix matrix = {reinterpret_cast<const Vector*>(p.weights), 0, 0};
 #pragma unroll 1
     for (int tile = tiles.begin; tile < tiles.end; ++tile) {

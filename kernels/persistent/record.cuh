@@ -7,8 +7,9 @@
 enum Mixer { kNoMixer, kAttention, kDelta };
 
 // A narrow matrix (linear/narrow.cuh) is dense. Its blocks have no share in the next product, which takes the same x.
-// The experts' two projections (experts.cuh) follow one another.
-enum Form { kPlain, kGated, kNarrow, kExpertsUp, kExpertsDown };
+// A dense router is multiplied like one, but is a phase of its own. The experts' two projections (experts.cuh) follow
+// one another.
+enum Form { kPlain, kGated, kExpertsUp, kExpertsDown, kNarrow, kDenseRouter };
 
 // Two lines of the constant cache, of which the workers need only the first.
 struct ProductRecord {

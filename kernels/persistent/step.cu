@@ -9,15 +9,17 @@
 // Each product must take all results of the phase before. Then it cannot end anywhere before all earlier phases have
 // read their inputs, and a later one may use their scratch and their counters.
 //
-// Parameters: those of linear/layout.cuh; TOKENS, SPAN_UNITS and NARROW (product.cuh); ACTIVATION (finish.cuh);
+// Parameters: those of linear/layout.cuh; TOKENS, SPAN_UNITS and HAS_DENSE (product.cuh); ACTIVATION (finish.cuh);
 // PRODUCTS, ATTENTIONS, DELTAS and ROUTINGS, the lengths of the table's lists; with any ATTENTIONS, those of
 // attention/variant.cuh, or of packed/decode.cuh; with any DELTAS, those of hybrid/step_head.cuh; with any ROUTINGS,
-// those of experts.cuh; SHARED_BYTES, all that there is.
+// those of experts.cuh, and the experts' format as EXPERT_BITS and so on; SHARED_BYTES, all that there is.
 #define WORKERS 256
 
 #include "persistent/product.cuh"
 #include "ptx/registers.cuh"
-using Product = ProductPhase<TOKENS, SPAN_UNITS, NARROW, (ROUTINGS > 0)>;
+template <class W>
+using ProductOf = ProductPhase<W, TOKENS, SPAN_UNITS, HAS_DENSE, (ROUTINGS > 0)>;
+using Product = ProductOf<LaneWeights>;
 
 #if ATTENTIONS
 #include "attention/variant.cuh"
@@ -28,9 +30,9 @@ using Attention = packed::PackedPhase;
 #include "persistent/attention.cuh"
 using Attention = AttentionPhase<Variant>;
 #endif
-constexpr int kLargestPiece = larger(Product::kSlotBytes, Attention::kSlotBytes);
+constexpr int kLargestOfAttention = Attention::kSlotBytes;
 #else
-constexpr int kLargestPiece = Product::kSlotBytes;
+constexpr int kLargestOfAttention = 0;
 #endif
 
 #if DELTAS
@@ -40,8 +42,13 @@ using Delta = delta::DeltaPhase;
 
 #if ROUTINGS
 #include "persistent/experts.cuh"
-using Experts = ExpertPhases<Product, SPAN_UNITS>;
+using Up = ProductOf<LaneWeightsOf<EXPERT_BITS, EXPERT_BLOCK, EXPERT_ZERO_POINTS, EXPERT_FP4>>;
+static_assert(Up::Weights::kUnitBytes == EXPERT_UNIT_BYTES, "the host and the kernel disagree on the layout");
+using Experts = ExpertPhases<Product, Up, SPAN_UNITS>;
+#else
+using Up = Product;
 #endif
+constexpr bool kHasTwoFormats = !kSame<Up, Product>;
 
 struct Params {
   u32* stamps;  // or null: [phase][block][had its inputs, was done], in nanoseconds
@@ -60,7 +67,7 @@ struct Params {
 };
 
 struct Brief {
-  Product::Brief product;
+  ProductBrief product;
 #if ATTENTIONS
   Attention::Record attention;
 #endif
@@ -92,6 +99,7 @@ struct Scratch {
   u32 faulted;
 };
 
+constexpr int kLargestPiece = larger(larger(Product::kSlotBytes, Up::kSlotBytes), kLargestOfAttention);
 constexpr int kSlotBytes = ceil_div(kLargestPiece, 128) * 128;
 using Slots = Ring<kSlotBytes, (SHARED_BYTES - sizeof(Scratch)) / (kSlotBytes + 2 * sizeof(Barrier))>;
 
@@ -130,7 +138,11 @@ DEVICE void fill(const Params& p, Shared& shared, [[maybe_unused]] Exchange& exc
   for (int index = 0; index < PRODUCTS; ++index) {
     const ProductRecord& product = p.products[index];
     const bool is_routed = ROUTINGS > 0 && product.form == kExpertsUp;
-    Product(product, is_routed ? product.own_early_tiles() : product.own_tiles()).fill(filler);
+    const Range tiles = is_routed ? product.own_early_tiles() : product.own_tiles();
+    if (kHasTwoFormats && is_routed)
+      Up(product).fill_whole(filler, Up(product).weights_of(tiles.begin), tiles.size());
+    else
+      Product(product, tiles).fill(filler);
 #if ROUTINGS
     if (is_routed) {
       Experts::fill(product, p.products[++index], p.routings[routings], filler, shared.scratch.choices, routings,
@@ -172,7 +184,7 @@ DEVICE void work(const Params& p, Shared& shared, Exchange& exchange, int warp) 
       continue;
     }
 #endif
-    Product::work(brief.product, worker, scratch.product, scratch.sums, exchange, tokens_of(p),
+    Product::work<Up>(brief.product, worker, scratch.product, scratch.sums, exchange, tokens_of(p),
                   [&] { stamps.has_inputs(); });
     if (!Product::is_narrow(brief.product.record)) stamps.next_phase();
     if (then == kNoMixer) continue;
@@ -194,7 +206,10 @@ class Briefer {
     if (products_ == PRODUCTS) return;
     const ProductRecord& product = p.products[products_++];
     briefs.write(at_, [&](Brief& brief) {
-      Product(product).compose<Slots>(brief.product, lane);
+      if (kHasTwoFormats && product.form == kExpertsUp)
+        Up(product).compose<Slots>(brief.product, lane);
+      else
+        Product(product).compose<Slots>(brief.product, lane);
 #if ATTENTIONS
       if (product.then == kAttention) copy_record(brief.attention, p.attentions[attentions_++], lane);
 #endif

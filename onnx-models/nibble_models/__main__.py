@@ -37,7 +37,7 @@ def _checkpoint(args: argparse.Namespace) -> None:
 
 def _seeded(args: argparse.Namespace) -> None:
     shape, form = dataclasses.replace(SHAPES[args.shape], qkv_bias=args.qkv_bias, tied=args.tied), _format(args)
-    form = dataclasses.replace(form, experts=args.experts)
+    form = dataclasses.replace(form, experts=args.experts, dense_router=args.dense_router)
     _report(args.out, write_decoder(args.out, shape, form, SeededWeights(form, args.seed, shape)))
 
 
@@ -66,6 +66,9 @@ def _parser() -> argparse.ArgumentParser:
     seeded.add_argument("--qkv-bias", action="store_true", help="add a bias to Q, K and V, as Qwen2 does")
     seeded.add_argument("--tied", action="store_true", help="the embedding reads the head's weights")
     seeded.add_argument("--experts", choices=EXPERT_FORMS, default="prepacked", help="how experts are stored")
+    seeded.add_argument(
+        "--dense-router", action="store_true", help="leave routers unquantised, as `nibble export` does"
+    )
     seeded.add_argument("--seed", type=int, default=0)
     seeded.set_defaults(run=_seeded)
 

@@ -57,7 +57,7 @@ class Transformer:
     def matrix(self, module: str, parts: list[str], k: int, n: int) -> list[str]:
         """Stores the stacked weights of `parts`, and returns the matmul's inputs after the first."""
         names = [f"{part}.weight" for part in parts]
-        if self.form.dense:
+        if self.form.dense or (self.form.dense_router and module.endswith((".router", ".shared_expert_gate"))):
             arrays = {"weight": self.weights.dense(names, k, n)}
         else:
             packed = self.weights.int4(names, k, n)

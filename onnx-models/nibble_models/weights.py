@@ -23,6 +23,8 @@ class Format:
     """Q, K and V are three projections in place of one."""
     experts: str = "prepacked"
     """One of EXPERT_FORMS. Experts have no zero points."""
+    dense_router: bool = False
+    """Routers and the gates of shared experts stay unquantised, as `nibble export` leaves them."""
 
     @property
     def dtype(self) -> np.dtype[Any]:

@@ -11,7 +11,7 @@ import pytest
 
 from support import checkpoints
 from support.checkpoints import CHUNKS, IDS, expected_logits
-from support.compare import assert_logits_close
+from support.compare import assert_logits_close, assert_same_bits
 from support.generation import Generation, Style, reference_logits
 from support.provider import open_on_cpu
 from support.values import FP16, FP32
@@ -55,6 +55,15 @@ def test_the_default_export_runs_on_nibble(nibble, exported, case):
     assert session.kernels("int4_gemv")
     assert not session.kernels("matmul_nbits_general")
     assert bool(session.kernels("delta_step")) == case.startswith("qwen3.5")
+
+
+@pytest.mark.parametrize("case", ["gpt-oss", "qwen3-moe", "qwen3.5-moe", "granite-moe", "mixtral"])
+def test_an_export_with_experts_decodes_in_one_kernel_with_the_chains_bits(nibble, exported, case):
+    """Its routers are dense."""
+    sessions = [nibble.open(folder := exported(case)), nibble.open(folder, persistent=0)]
+    got, want = (Generation(session, folder, Style.FIXED, capacity=16).feed(IDS, CHUNKS) for session in sessions)
+    assert sessions[0].stats["persistent_steps"] == CHUNKS.count(1), sessions[0].stats["chain_reasons"]
+    assert_same_bits(got, want, "logits")
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from support.compare import assert_same_bits
 from support.generation import Generation, Style, tokens
 from support.marks import slow
 from support.models import DECODERS, MIXED, RECENT
+from support.program import edit_graph
 from support.provider import REFUSED
 
 STEP = "decode_step_pf"
@@ -92,15 +93,33 @@ def test_experts_have_the_chains_bits(nibble, seeded, name):
     check(nibble, seeded(replace(SHAPES[name], context=1024)), 1, [1, 9, 1, 1])
 
 
-def test_a_shared_expert_that_is_done_before_the_routing_has_the_chains_bits(nibble, seeded):
+def test_mxfp4_experts_have_the_chains_bits(nibble, seeded):
+    shape = replace(SHAPES["tiny-gpt-oss"], context=1024)
+    check(nibble, seeded(shape, experts="mxfp4", dense_router=True, bf16=True), 1, [1, 9, 1, 1])
+
+
+@pytest.mark.parametrize("form", [{}, slow({"dense_router": True})], ids=["int4", "dense_router"])
+def test_a_shared_expert_that_is_done_before_the_routing_has_the_chains_bits(nibble, seeded, form):
     """That takes at most two of its tiles a block, and the emulator has four blocks."""
-    check(nibble, seeded(replace(SHAPES["tiny-hybrid-moe"], ffn=64, context=1024)), 1, [1, 9, 1, 1])
+    check(nibble, seeded(replace(SHAPES["tiny-hybrid-moe"], ffn=64, context=1024), **form), 1, [1, 9, 1, 1])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gptoss-int4-bf16", "qwen35wide-int4-fp16"])
+@pytest.mark.parametrize("name", ["gptoss-int4-bf16", "gptoss-int4-fp16-mxfp4", "qwen35wide-int4-fp16"])
 def test_an_export_with_experts_has_the_chains_bits(nibble, export, name):
     check(nibble, export(name), 1, [1, 17, 1, 1])
+
+
+@pytest.mark.slow
+def test_early_tiles_of_experts_in_a_format_of_their_own_have_the_chains_bits(nibble, seeded, tmp_path):
+    def drop_the_shared_experts_zero_points(model):
+        for node in model.graph.node:
+            if node.op_type == "MatMulNBits" and ".shared_expert." in node.input[1]:
+                del node.input[3]
+
+    source = seeded(replace(SHAPES["tiny-hybrid-moe"], ffn=64, context=1024), asymmetric=True)
+    edit_graph(source, tmp_path / "model", drop_the_shared_experts_zero_points)
+    check(nibble, tmp_path / "model", 1, [1, 9, 1, 1])
 
 
 @pytest.fixture(scope="module")

@@ -5,21 +5,37 @@ import pytest
 
 from support.case import Case, node
 from support.compare import MODEL_FACTOR, TOLERANCE, assert_close, assert_same_bits
-from support.experts import mixture
+from support.experts import fp4_mixture, mixture
 from support.marks import slow
 from support.matmul import quantised
 from support.values import BF16, normal
 
-STEP, LAYERS = "decode_step_pf", 5
+STEP, LAYERS, DENSE = "decode_step_pf", 5, "dense"
+ONE_KERNEL = {"persistent/clear.cu": 1, "persistent/step.cu": 1}
 
 
-def stack(bits=4, block=32, router_bits=None, **form):
-    """Each layer adds its experts' output to its normalised input. The last layer's input is an output too."""
-    experts, rng = mixture(bits, block, **form), np.random.default_rng(0)
+def product(k, n, dtype, form):
+    """Its constants, its weights as [n, k], and `make(x, y)` for its nodes."""
+    if form == DENSE:
+        matrix = quantised(k, n).values().astype(dtype)
+        return {"B": matrix}, matrix.astype(np.float64), lambda x, y: node("Gemm", [x, "B"], [y], name=y, transB=1)
+    matrix = quantised(k, n, dtype, **form)
+    constants, sizes = matrix.constants(), {"K": k, "N": n, "bits": matrix.bits, "block_size": matrix.block}
+    return constants, matrix.values(), lambda x, y: node("MatMulNBits", [x, *constants], [y], name=y, **sizes)
+
+
+def stack(bits=4, block=32, fp4=None, router=None, **form):
+    """Each layer adds its experts' output to its normalised input. The last layer's input is an output too.
+
+    `router` is DENSE, or says where its format differs from the experts'.
+    """
+    experts, rng = fp4_mixture(fp4, **form) if fp4 else mixture(bits, block, **form), np.random.default_rng(0)
     hidden, dtype, nodes = experts.hidden, experts.dtype, []
     zero_points = "packed" if "fc1_zero_points" in experts.constants else "none"
-    router = quantised(hidden, experts.count, dtype, block=block, bits=router_bits or bits, zero_points=zero_points)
-    constants = experts.constants | router.constants()
+    if router != DENSE:
+        router = {"block": block, "bits": bits, "zero_points": zero_points} | (router or {})
+    constants, router_weights, route = product(hidden, experts.count, dtype, router)
+    constants = constants | experts.constants
     feeds = {"x0": normal(rng, dtype, 1, hidden)}
     values = {"x0": feeds["x0"].astype(np.float64)}
     for layer in range(LAYERS):
@@ -29,21 +45,12 @@ def stack(bits=4, block=32, router_bits=None, **form):
         mixer.name, mixer.input[:2] = f"experts{layer}", [inputs, scores]
         nodes += [
             node("SimplifiedLayerNormalization", [x, gain], [inputs], name=inputs, epsilon=1e-6),
-            node(
-                "MatMulNBits",
-                [inputs, *router.constants()],
-                [scores],
-                name=scores,
-                K=hidden,
-                N=experts.count,
-                bits=router.bits,
-                block_size=block,
-            ),
+            route(inputs, scores),
             mixer,
             node("Add", [y, x], [f"x{layer + 1}"], name=f"add{layer}"),
         ]
         values[inputs] = values[x] / np.sqrt(np.mean(values[x] ** 2) + 1e-6) * constants[gain].astype(np.float64)
-        mixed = experts.apply({"input": values[inputs], "router_probs": values[inputs] @ router.values().T})
+        mixed = experts.apply({"input": values[inputs], "router_probs": values[inputs] @ router_weights.T})
         values[f"x{layer + 1}"] = values[x] + mixed
     expected = {name: values[name] for name in (f"x{LAYERS - 1}", f"x{LAYERS}")}
     return Case(nodes, constants, feeds, expected, dtype), values
@@ -79,13 +86,33 @@ def check(nibble, case, **options):
 )
 def test_every_form_is_right_and_has_the_chains_bits(nibble, form):
     session = check(nibble, stack(**form)[0])
-    assert session.stats["kernel_sources"] == {"persistent/clear.cu": 1, "persistent/step.cu": 1}
+    assert session.stats["kernel_sources"] == ONE_KERNEL
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        # Each block has several batches of tiles, and some an odd number.
+        {"fp4": "fp4", "k": 3, "hidden": 192, "inner": 704},
+        slow({"fp4": "nvfp4", "count": 3, "k": 3, "hidden": 1344, "inner": 64, "dtype": BF16}),
+        # A span of one format is cut into more pieces than one of the other.
+        slow({"bits": 8, "count": 3, "hidden": 3200, "inner": 64, "router": {"bits": 4}}),
+        slow({"bits": 2, "count": 3, "hidden": 3200, "inner": 64, "router": {"bits": 8}}),
+        slow({"block": 64, "router": {"block": 16, "zero_points": "packed"}}),
+        # A block has several tiles of the router, and the last pair is half.
+        {"router": DENSE, "count": 83, "inner": 64},
+        slow({"router": DENSE, "fp4": "fp4", "count": 3, "hidden": 4672, "inner": 64, "dtype": BF16}),
+    ],
+    ids=["mxfp4", "nvfp4", "wider", "narrower", "blocks", "dense", "dense_long"],
+)
+def test_a_router_of_another_format_is_right_and_has_the_chains_bits(nibble, form):
+    assert check(nibble, stack(**form)[0]).stats["kernel_sources"] == ONE_KERNEL
 
 
 @pytest.mark.parametrize("pattern", [0xFFFF, 0x7FFF, 0xFE00, 0x7C01])
-@pytest.mark.parametrize("where", ["x0", "scales", "fc1_scales", "fc2_scales"])
+@pytest.mark.parametrize("where", ["x0", "scales", "B", "fc1_scales", "fc2_scales"])
 def test_nan_of_any_pattern_is_passed_on_and_never_waited_for(nibble, where, pattern):
-    case, _ = stack()
+    case, _ = stack(router=DENSE if where == "B" else None)
     (case.feeds | case.constants)[where].view(np.uint16)[..., 0] = pattern
     session = nibble.open(case.model())
     assert all(np.isnan(values).all() for values in session.run(case.feeds).values())
@@ -109,7 +136,7 @@ def test_an_odd_number_of_scores_that_others_read_is_written(nibble):
 @pytest.mark.parametrize(
     ("form", "options", "reason"),
     [
-        ({"router_bits": 8}, {}, "has another form"),
+        ({"bits": None, "router": DENSE}, {}, "too few products"),
         ({"count": 17, "k": 17}, {}, "too few products"),
         ({}, {"batch_invariant": 1}, "too few products"),
     ],
@@ -117,3 +144,17 @@ def test_an_odd_number_of_scores_that_others_read_is_written(nibble):
 def test_the_statistics_say_why_experts_took_the_chain(nibble, form, options, reason):
     [given] = check(nibble, stack(**form)[0], **options).stats["chain_reasons"]
     assert reason in given
+
+
+def test_experts_of_two_formats_do_not_share_a_kernel(nibble):
+    case, other = stack()[0], mixture(8)
+    mixer = other.node(output="y2")
+    mixer.name, mixer.input[:] = (
+        "other",
+        ["normalized2", "scores2", *(name and f"other_{name}" for name in mixer.input[2:])],
+    )
+    case.nodes[10] = mixer
+    case.constants |= {f"other_{name}": array for name, array in other.constants.items()}
+    session = nibble.open(case.model())
+    session.run(case.feeds)
+    assert session.stats["chain_reasons"] == {"node 'other' (Experts) has another form than those before it": 1}

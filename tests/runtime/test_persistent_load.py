@@ -72,9 +72,18 @@ def test_drafts_and_hybrids(nibble, seeded, shape, batch, count):
     check(nibble, seeded(shape), batch, 2_000, count)
 
 
-@pytest.mark.parametrize("name", EXPERTS)
-def test_20_000_steps_with_experts(nibble, seeded, name):
-    check(nibble, seeded(EXPERTS[name]), 1, 20_000)
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        *((name, {}) for name in EXPERTS),
+        ("gpt-oss-20b", {"experts": "mxfp4"}),
+        ("gpt-oss-20b", {"experts": "mxfp4", "dense_router": True, "bf16": True}),
+        ("qwen3.5-35b-a3b", {"dense_router": True}),
+    ],
+    ids=str,
+)
+def test_20_000_steps_with_experts(nibble, seeded, name, form):
+    check(nibble, seeded(EXPERTS[name], **form), 1, 20_000)
 
 
 def test_beside_products_on_another_stream(nibble, seeded):

@@ -19,6 +19,7 @@ pub(super) fn phase(target: &Target, mlp: &PackedMlp, step: &Step, inner: Place,
     let (router, up, down) = (&step.router, &mlp.up.matrix, &mlp.down.matrix);
     let (widest, scores, slots) = (widest_slice(up, 1, true)?, router.scores_alone()?, router.slots());
     let is_served = up.layout == down.layout
+        && !up.layout.is_dense()
         && slices[0] == MOST_SLICES
         && slots <= MOST_SLOTS
         && slots * slices[1] <= MOST_DOWN_SLICES
@@ -28,9 +29,9 @@ pub(super) fn phase(target: &Target, mlp: &PackedMlp, step: &Step, inner: Place,
         return None;
     }
     let record = |form, matrix: &Packed, tiles, Rows { place: y, width }| {
-        let (layout, k, dealing) = (matrix.layout, matrix.k, Dealing::to_first(target.multiprocessors, form));
+        let (k, dealing) = (matrix.k, Dealing::to_first(target.multiprocessors, form));
         let (x, gain, weights, bias, residual) = (None, None, None, None, None);
-        ProductRecord { form, layout, k, tiles, dealing, early_tiles: 0, x, gain, weights, bias, residual, y, width }
+        ProductRecord { form, k, tiles, dealing, early_tiles: 0, x, gain, weights, bias, residual, y, width }
     };
     let (inner, result) =
         (Rows { place: inner, width: slots * step.inner }, Rows { place: step.y, width: step.hidden });
@@ -45,7 +46,7 @@ pub(super) fn phase(target: &Target, mlp: &PackedMlp, step: &Step, inner: Place,
     let lead = record(Form::ExpertsUp, up, slots * up.tiles() - early_tiles, inner);
     Some(Phase {
         replaces: 2,
-        kind: Kind::Experts { widest, routing: Box::new(routing) },
+        kind: Kind::Experts { layout: up.layout, widest, routing: Box::new(routing) },
         record: ProductRecord { x, residual, ..record(Form::ExpertsDown, down, down.tiles(), result) }.call(),
         tokens: 1,
         input: Rows { place: scores, width: router.experts() },

@@ -46,13 +46,24 @@ impl Layout {
             _ if self.fp4 => format!("fp4_{name}"),
             bits => format!("int{bits}_{name}"),
         };
-        KernelSpec::new(source, name)
-            .with("ELEMENT", c_type(self.dtype))
-            .with("BITS", self.bits)
-            .with("BLOCK", self.block)
-            .with("ZERO_POINTS", u8::from(self.zero_points))
-            .with("FP4", u8::from(self.fp4))
-            .with("UNIT_BYTES", self.unit_bytes())
+        self.define(KernelSpec::new(source, name))
+    }
+
+    pub fn define(self, kernel: KernelSpec) -> KernelSpec {
+        self.define_as(
+            kernel.with("ELEMENT", c_type(self.dtype)),
+            ["BITS", "BLOCK", "ZERO_POINTS", "FP4", "UNIT_BYTES"],
+        )
+    }
+
+    /// As the second format of the one-kernel step.
+    pub fn define_for_experts(self, kernel: KernelSpec) -> KernelSpec {
+        self.define_as(kernel, ["EXPERT_BITS", "EXPERT_BLOCK", "EXPERT_ZERO_POINTS", "EXPERT_FP4", "EXPERT_UNIT_BYTES"])
+    }
+
+    fn define_as(self, kernel: KernelSpec, names: [&'static str; 5]) -> KernelSpec {
+        let values = [self.bits, self.block, self.zero_points.into(), self.fp4.into(), self.unit_bytes()];
+        names.into_iter().zip(values).fold(kernel, |kernel, (name, value)| kernel.with(name, value))
     }
 }
 

@@ -4,6 +4,9 @@ use super::{Gain, Product};
 use crate::persistent::{Dealing, Form, Kind, MOST_TOKENS, Phase, ProductRecord, Rows, widest_slice};
 use crate::{Call, Target};
 
+/// A router has a row for each of at most 1,023 experts, and one for a shared expert's gate.
+const MOST_ROUTER_ROWS: usize = 1024;
+
 impl Product {
     /// `None` where the kernel has no such form.
     ///
@@ -16,7 +19,8 @@ impl Product {
         blocks: usize,
         replaces: usize,
     ) -> Option<Phase> {
-        let is_whole = gain.is_some() || narrow.is_some();
+        let (layout, is_dense) = (self.weights.layout, self.weights.layout.is_dense());
+        let is_whole = gain.is_some() || narrow.is_some() || is_dense;
         let widest = widest_slice(&self.weights, self.tokens, is_whole)?;
         // A phase keeps its normalised x to itself, and writes whole pairs. Only a router may need more.
         let odd_result = (self.width % 2 == 1).then_some(self.y.buffer);
@@ -25,12 +29,21 @@ impl Product {
         if self.x_stride * MOST_TOKENS >= i32::MAX as usize || for_experts != [None; 2] && !can_route {
             return None;
         }
-        let form = if self.gate.is_some() { Form::Gated } else { Form::Plain };
+        // Other dense weights are left to the chain, which reads them as fast.
+        if is_dense && !(can_route && narrow.is_none() && self.width <= MOST_ROUTER_ROWS) {
+            return None;
+        }
+        let form = match self.gate {
+            Some(_) => Form::Gated,
+            None if is_dense => Form::DenseRouter,
+            None => Form::Plain,
+        };
         let others = Dealing { first_block: blocks, downwards: false, blocks: target.multiprocessors - blocks };
         let rows = |product: &Product| Rows { place: product.y, width: product.width };
         Some(Phase {
             replaces,
             kind: Kind::Product {
+                layout,
                 widest,
                 is_whole,
                 gate: self.gate.map(|_| self.gate_name()),
@@ -51,9 +64,8 @@ impl Product {
 
     fn record(&self, form: Form, gain: Option<Gain>, dealing: Dealing) -> Call {
         let Self { weights, bias, residual, y, .. } = *self;
-        let (layout, k, tiles, x) = (weights.layout, weights.k, weights.tiles(), Some((self.x, self.x_stride)));
+        let (k, tiles, x) = (weights.k, weights.tiles(), Some((self.x, self.x_stride)));
         let (weights, width) = (Some(weights.place()), self.width.next_multiple_of(2));
-        ProductRecord { form, layout, k, tiles, dealing, early_tiles: 0, x, gain, weights, bias, residual, y, width }
-            .call()
+        ProductRecord { form, k, tiles, dealing, early_tiles: 0, x, gain, weights, bias, residual, y, width }.call()
     }
 }

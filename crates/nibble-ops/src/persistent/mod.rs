@@ -8,7 +8,7 @@ use nibble_device::KernelSpec;
 
 pub(crate) use self::record::{Dealing, Form, ProductRecord};
 pub use self::run::{Merged, Run};
-use crate::linear::{MOST_SLICES, Packed};
+use crate::linear::{Layout, MOST_SLICES, Packed};
 use crate::params::offsets;
 use crate::{Arg, Buffer, Call, Field, Place};
 
@@ -20,22 +20,24 @@ pub(crate) fn token_class(tokens: usize) -> usize {
     if tokens == 1 { 1 } else { tokens.next_power_of_two().max(4) }
 }
 
-/// The units in the longest slice of K, or `None` if no phase takes such a product. Dense weights are left to the chain,
-/// which reads them as fast.
-pub(crate) fn widest_slice(weights: &Packed, tokens: usize, is_whole: bool) -> Option<usize> {
-    // A norm and a narrow matrix need a warp's whole slice of x at once. Longer slices would leave too few registers, or
-    // too few slots in the ring.
-    let most_whole_units = match (weights.layout.bits, tokens) {
+/// The units of x that a warp can hold at once in a kernel with this format. More would leave too few registers, or too
+/// few slots in the ring.
+fn most_span_units(layout: Layout, tokens: usize) -> usize {
+    match (layout.bits, tokens) {
         (8, _) => 4,
         (_, 5..) => 5,
         _ => 6,
-    };
+    }
+}
+
+/// The units in the longest slice of K, or `None` if no phase takes such a product. A norm and a dense matrix need a
+/// warp's whole slice of x at once.
+pub(crate) fn widest_slice(weights: &Packed, tokens: usize, is_whole: bool) -> Option<usize> {
     let widest = weights.units().div_ceil(MOST_SLICES);
     let is_served = tokens <= MOST_TOKENS
-        && !weights.layout.is_dense()
         && weights.k.is_multiple_of(8)
         && weights.units() <= u16::MAX.into()
-        && (!is_whole || widest <= most_whole_units);
+        && (!is_whole || widest <= most_span_units(weights.layout, tokens));
     is_served.then_some(widest)
 }
 
@@ -68,6 +70,8 @@ pub struct Phase {
 pub(crate) enum Kind {
     /// With the units in its longest slice of K, whether it takes those at once, and the kernel's name for its gate.
     Product {
+        /// Dense only for a router.
+        layout: Layout,
         widest: usize,
         is_whole: bool,
         gate: Option<&'static str>,
@@ -78,6 +82,7 @@ pub(crate) enum Kind {
     },
     /// Two products. `widest` is that of the first, which takes its slices at once.
     Experts {
+        layout: Layout,
         widest: usize,
         routing: Box<Routing>,
     },
@@ -145,6 +150,27 @@ impl Phase {
 
     fn is_mixer(&self) -> bool {
         matches!(self.kind, Kind::Attention { .. } | Kind::Delta)
+    }
+
+    fn is_dense_router(&self) -> bool {
+        matches!(self.kind, Kind::Product { layout, .. } if layout.is_dense())
+    }
+
+    /// The format of the weights that it takes from the ring.
+    fn layout(&self) -> Option<Layout> {
+        let (Kind::Product { layout, .. } | Kind::Experts { layout, .. }) = self.kind else { return None };
+        Some(layout).filter(|layout| !layout.is_dense())
+    }
+
+    /// The units of x that a warp should hold at once.
+    fn span_units(&self) -> usize {
+        /// Enough, unless a norm needs more.
+        const USUAL: usize = 4;
+        match self.kind {
+            Kind::Product { widest, is_whole: false, .. } => widest.min(USUAL),
+            Kind::Product { widest, .. } | Kind::Experts { widest, .. } => widest,
+            _ => 0,
+        }
     }
 
     fn routing(&self) -> Option<&Routing> {

@@ -1,7 +1,8 @@
 //! A product's entry in the kernel's table: a `ProductRecord` of `kernels/persistent/record.cuh`.
 
+use nibble_device::KernelSpec;
+
 use super::Phase;
-use crate::linear::Layout;
 use crate::norm::Gain;
 use crate::{Arg, Call, Place};
 
@@ -10,9 +11,10 @@ use crate::{Arg, Call, Place};
 pub(crate) enum Form {
     Plain,
     Gated,
-    Narrow,
     ExpertsUp,
     ExpertsDown,
+    Narrow,
+    DenseRouter,
 }
 
 /// Which blocks take a product's tiles.
@@ -35,7 +37,6 @@ impl Dealing {
 #[derive(Clone, Copy)]
 pub(crate) struct ProductRecord {
     pub form: Form,
-    pub layout: Layout,
     pub k: usize,
     pub tiles: usize,
     pub dealing: Dealing,
@@ -59,7 +60,7 @@ impl ProductRecord {
     pub fn call(&self) -> Call {
         let Dealing { first_block, downwards, blocks } = self.dealing;
         let [(x, x_stride), (residual, residual_stride)] = [self.x, self.residual].map(Option::unzip);
-        Phase::record(self.layout.kernel("", ""))
+        Phase::record(KernelSpec::new("", ""))
             .reads_vectors("x", x)
             .reads_vectors("gain", self.gain.map(|gain| gain.place))
             .int("x_stride", x_stride.unwrap_or(0))

@@ -6,15 +6,15 @@ use nibble_device::KernelSpec;
 use nibble_device::table::MAX_PARAMS;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Kind, Phase, ProductRecord, Rows, SOURCE, token_class};
+use super::{Kind, Phase, ProductRecord, Rows, SOURCE, most_span_units, token_class};
+use crate::linear::Layout;
 use crate::params::offsets;
 use crate::{Arg, Buffer, Call, Field, Place, Target};
 
 /// Eight warps of workers, and four that help them.
 const THREADS: usize = 384;
-/// The units of x that a warp holds in registers, unless a norm needs more.
-const USUAL_SPAN_UNITS: usize = 4;
 const ALIGNMENT: usize = 256;
+const OTHER_FORM: &str = "has another form than those before it";
 
 /// It begins with a product, and every phase of another kind follows one.
 #[derive(Default)]
@@ -23,6 +23,33 @@ pub struct Run<'a> {
     named: FxHashSet<Buffer>,
     written: FxHashSet<Buffer>,
     table_bytes: usize,
+    formats: Formats,
+}
+
+/// The weight formats of a kernel's products and of its experts, and the span of x that both work with.
+#[derive(Clone, Copy, Default)]
+struct Formats {
+    layouts: [Option<Layout>; 2],
+    span_units: usize,
+}
+
+impl Formats {
+    /// `None` if no kernel has room for that phase's too.
+    fn with(mut self, phase: &Phase) -> Option<Self> {
+        let known = &mut self.layouts[usize::from(!phase.is_product())];
+        let agrees = phase.layout().is_none_or(|own| *known.get_or_insert(own) == own);
+        self.span_units = self.span_units.max(phase.span_units());
+        let fits = |&layout| self.span_units <= most_span_units(layout, phase.tokens);
+        (agrees && self.layouts.iter().flatten().all(fits)).then_some(self)
+    }
+
+    fn define(self, kernel: KernelSpec) -> KernelSpec {
+        let [products, experts] = self.layouts;
+        let kernel = products.or(experts).expect("a dense router has its experts").define(kernel);
+        experts
+            .into_iter()
+            .fold(kernel.with("SPAN_UNITS", self.span_units), |kernel, own| own.define_for_experts(kernel))
+    }
 }
 
 /// What takes the place of a run's launches.
@@ -46,6 +73,7 @@ impl<'a> Run<'a> {
             None => {}
             Some(last) => self.check(last, phase)?,
         }
+        self.formats = self.formats.with(phase).ok_or(OTHER_FORM)?;
         self.table_bytes += record_bytes(phase);
         for (buffer, written) in phase.buffers().filter(|(buffer, _)| is_tensor(*buffer)) {
             self.named.insert(buffer);
@@ -65,6 +93,9 @@ impl<'a> Run<'a> {
         let has_x = |x| matches!(last.kind, Kind::Product { normalized, .. } if normalized == Some(x));
         if phase.routing().is_some_and(|routing| !has_x(routing.x)) {
             return Err("does not have the input of its router");
+        }
+        if last.is_dense_router() && phase.routing().is_none() {
+            return Err("follows a product with dense weights");
         }
         if !follows || phase.tokens != last.tokens {
             return Err("does not take the result of the node before it");
@@ -86,7 +117,7 @@ impl<'a> Run<'a> {
                 .is_some_and(|(own, other)| own.record.kernel != other.record.kernel)
             || gate(phase).zip(gates().next()).is_some_and(|(own, other)| own != other)
         {
-            return Err("has another form than those before it");
+            return Err(OTHER_FORM);
         }
         let is_full = self.table_bytes + SPARE_BYTES > MAX_PARAMS && !last.is_mixer() && phase.is_product();
         if is_full { Err("does not fit the kernel's table") } else { Ok(()) }
@@ -108,6 +139,7 @@ impl<'a> Run<'a> {
             let (phase, next) = (phases[index], phases.get(index + 1));
             let has_experts = next.is_some_and(|next| next.routing().is_some());
             phase.is_mixer() && (next.is_none() || outlives(phase.result(), phases.len()))
+                || phase.is_dense_router() && !has_experts
                 || phase.for_experts().any(|buffer| !has_experts || outlives(buffer, phases.len()))
         };
         while let Some(index) = (0..self.phases.len()).find(|&index| is_misfit(&self.phases, index)) {
@@ -192,22 +224,21 @@ impl<'a> Run<'a> {
     }
 
     fn kernel(&self, target: &Target) -> KernelSpec {
-        let span_units = self.phases.iter().map(|phase| match phase.kind {
-            Kind::Product { widest, is_whole: true, .. } | Kind::Experts { widest, .. } => widest,
-            Kind::Product { widest, .. } => widest.min(USUAL_SPAN_UNITS),
-            _ => 0,
-        });
-        let mut kernel = KernelSpec::new(SOURCE, "decode_step_pf")
+        // Closing the run may have dropped some.
+        let formats = self.phases.iter().try_fold(Formats::default(), |formats, phase| formats.with(phase));
+        let has_dense = |phase: &&Phase| phase.is_dense_router() || phase.is_product() && phase.lead.is_some();
+        let mut kernel = formats
+            .expect("each phase was checked")
+            .define(KernelSpec::new(SOURCE, "decode_step_pf"))
             .with("TOKENS", token_class(self.phases[0].tokens))
-            .with("SPAN_UNITS", span_units.max().unwrap_or(1))
             .with("ACTIVATION", self.phases.iter().find_map(|phase| gate(phase)).unwrap_or("kSilu"))
-            .with("NARROW", self.phases.iter().any(|phase| phase.is_product() && phase.lead.is_some()))
+            .with("HAS_DENSE", self.phases.iter().any(has_dense))
             .with("SHARED_BYTES", target.shared_per_block);
         for (kind, count) in ["PRODUCTS", "ATTENTIONS", "DELTAS"].into_iter().enumerate() {
             let mut of_kind = self.phases.iter().filter(|phase| discriminant(phase) == kind).peekable();
-            // All kinds have the parameter ELEMENT, and agree on it, since each takes another's results.
+            // A mixer has the products' ELEMENT, since it takes their results.
             let own = of_kind.peek().into_iter().flat_map(|phase| &phase.record.kernel.defines);
-            kernel.defines.extend(own.filter(|(name, _)| kind == 0 || *name != "ELEMENT").cloned());
+            kernel.defines.extend(own.filter(|(name, _)| *name != "ELEMENT").cloned());
             kernel = kernel.with(count, of_kind.flat_map(|phase| phase.records()).count());
         }
         kernel.defines.extend(self.routings().take(1).flat_map(|record| record.kernel.defines.clone()));
