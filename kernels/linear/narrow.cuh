@@ -10,6 +10,17 @@
 // A lane's fragments of one unit.
 struct NarrowUnit {
   Vector steps[kUnitSteps];
+
+  // Adds its product with x, as in multiply.cuh.
+  DEVICE void multiply(float (&sums)[4], const Vector* x) const {
+#pragma unroll
+    for (int step = 0; step < kUnitSteps; step += 2) {
+      u32 b[4];
+      load_matrices(b, x + 2 * step);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) mma<T>(sums, steps[step + i].word, b[2 * i], b[2 * i + 1]);
+    }
+  }
 };
 
 struct NarrowMatrix {
@@ -61,14 +72,29 @@ struct NarrowSlice {
 template <bool kPrefetch>
 DEVICE void multiply(float (&sums)[4], const NarrowSlice<kPrefetch>& from, int units, const Vector* x) {
 #pragma unroll 1
-  for (int unit = 0; unit < units; ++unit, x += kUnitChunks) {
-    const NarrowUnit weights = from.matrix.load(from.tile, from.units, from.slice.begin + unit, from.lane);
-#pragma unroll
-    for (int step = 0; step < kUnitSteps; step += 2) {
-      u32 b[4];
-      load_matrices(b, x + 2 * step);
-#pragma unroll
-      for (int i = 0; i < 2; ++i) mma<T>(sums, weights.steps[step + i].word, b[2 * i], b[2 * i + 1]);
-    }
-  }
+  for (int unit = 0; unit < units; ++unit, x += kUnitChunks)
+    from.matrix.load(from.tile, from.units, from.slice.begin + unit, from.lane).multiply(sums, x);
 }
+
+// At most kMost units from the start of a slice, held in registers until x is there.
+template <int kMost>
+class EarlyUnits {
+ public:
+  DEVICE explicit EarlyUnits(const NarrowSlice<false>& from) : count_(smaller(from.slice.size(), kMost)) {
+#pragma unroll
+    for (int i = 0; i < kMost; ++i)
+      if (i < count_) units_[i] = from.matrix.load(from.tile, from.units, from.slice.begin + i, from.lane);
+  }
+
+  // Returns their number.
+  DEVICE int multiply(float (&sums)[4], const Vector* x) const {
+#pragma unroll
+    for (int i = 0; i < kMost; ++i)
+      if (i < count_) units_[i].multiply(sums, x + i * kUnitChunks);
+    return count_;
+  }
+
+ private:
+  NarrowUnit units_[kMost] = {};
+  int count_;
+};

@@ -34,6 +34,9 @@ class ProductPhase {
   // Of the first unit's steps, those for which there are registers while x arrives.
   static constexpr int kStepsAhead = kTokens <= 4 ? 8 : 4;
 
+  // Of a dense matrix, the units for which there are.
+  static constexpr int kEarlyUnits = smaller(kUnits, kTokens == 1 ? 3 : 1);
+
   using Incoming = Arriving<kTokens, kUnits>;
   using Span = typename Incoming::Span;
   using X = Staged<kTokens, kUnits>;
@@ -111,15 +114,15 @@ class ProductPhase {
     const ProductRecord record = brief.record;
     const Turn turn = brief.turns[worker.warp];
     const ProductPhase phase(record, brief.tiles);
+    if (is_dense(record)) return phase.work_dense(turn, worker, shared, sums, exchange, tokens, has_inputs);
     Group<R> group;
     X& x = shared.spans[worker.warp];
     const auto open = [&] { group.open(worker, turn, phase.tiles.size(), x.fragments(worker.lane)); };
     // The experts' x is there long before their weights.
     const bool is_up = kHasExperts && record.form == kExpertsUp;
-    if (!is_dense(record) && !is_up) open();
+    if (!is_up) open();
     Incoming incoming;
     phase.start(group, incoming, turn, worker, shared, sums, exchange, tokens, has_inputs);
-    if (is_dense(record)) return phase.multiply_dense(worker, x, sums);
     // Where the formats agree they share their code, which spares the instruction cache.
     if (is_up && !kSame<Up, ProductPhase>) return Up(record, phase.tiles).multiply_whole(turn, worker, x, sums);
     if (is_up) open();
@@ -152,12 +155,20 @@ class ProductPhase {
   DEVICE void start(Group<R>& group, Incoming& incoming, const Turn& turn, Worker<R>& worker, Shared& shared,
                     Sums& sums, Exchange& exchange, int tokens, HasInputs has_inputs) const {
     static_assert(R::kReach >= kMostPieces);
+    group.multiply_ahead(receive(incoming, turn, worker, shared, sums, exchange, tokens, has_inputs,
+                                 [&] { return group.template expand_ahead<kStepsAhead>(worker.lane); }));
+  }
+
+  // Brings the first span of x into shared memory. Returns what `meanwhile` gives, which runs while x is on its way.
+  template <class R, class HasInputs, class Meanwhile>
+  DEVICE auto receive(Incoming& incoming, const Turn& turn, Worker<R>& worker, Shared& shared, Sums& sums,
+                      Exchange& exchange, int tokens, HasInputs has_inputs, Meanwhile meanwhile) const {
     const int warp = worker.warp, lane = worker.lane;
     typename Incoming::Row gains = {};
     if (p.gain) load_gains(gains, span_in(p.gain, turn, 1, lane));
     const Span span = span_in(p.x, turn, tokens, lane);
     incoming.request(span, 1);
-    const auto unit = group.template expand_ahead<kStepsAhead>(lane);
+    const auto result = meanwhile();
     // Polling before this block's own results are out would only hold those up.
     sums.await_room(worker.batches);
     incoming.complete_first(exchange, p.x, span);
@@ -165,7 +176,7 @@ class ProductPhase {
     if (p.gain)
       incoming.normalize(gains, turn.units, p.inverse_k, p.epsilon, shared.squares[worker.norms++ % 2], warp, lane);
     shared.spans[warp].take(incoming, lane);
-    group.multiply_ahead(unit);
+    return result;
   }
 
   // All the rest. The first group is open, and the loop begins with its end: every branch before that would come
@@ -248,18 +259,28 @@ class ProductPhase {
   }
 
   // Its slices are one span.
-  template <class R>
-  DEVICE void multiply_dense(Worker<R>& worker, const X& x, Sums& all) const {
+  template <class R, class HasInputs>
+  DEVICE void work_dense(const Turn& turn, Worker<R>& worker, Shared& shared, Sums& all, Exchange& exchange, int tokens,
+                         HasInputs has_inputs) const {
     const NarrowMatrix matrix = {reinterpret_cast<const Vector*>(p.weights), 0, 0};
+    const Range own = {turn.first_unit, turn.first_unit + turn.units};
+    const Vector* const x = shared.spans[worker.warp].fragments(worker.lane);
+    Incoming incoming;
+    const auto early = receive(incoming, turn, worker, shared, all, exchange, tokens, has_inputs, [&] {
+      return EarlyUnits<kEarlyUnits>({matrix, tiles.begin, units, own, worker.lane});
+    });
+    float sums[4] = {};
+    int done = early.multiply(sums, x);
 #pragma unroll 1
     for (int tile = tiles.begin; tile < tiles.end; ++tile) {
       const int place = (tile - tiles.begin) % Sums::kTiles;
-      const NarrowSlice<false> slice = {matrix, tile, units, span_of(worker.warp, 0), worker.lane};
-      float sums[4] = {};
-      ::multiply(sums, slice, slice.slice.size(), x.fragments(worker.lane));
+      const NarrowSlice<false> rest = {matrix, tile, units, {own.begin + done, own.end}, worker.lane};
+      ::multiply(sums, rest, rest.slice.size(), x + done * kUnitChunks);
       if (place == 0) all.await_room(worker.batches);
       all.store(sums, place, worker.warp, worker.lane);
       if (place + 1 == Sums::kTiles || tile + 1 == tiles.end) all.hand_over(), ++worker.batches;
+      done = 0;
+      for (float& sum : sums) sum = 0;
     }
   }
 
