@@ -35,7 +35,7 @@ DECODERS: list[tuple[Shape, Format]] = [
     (replace(SHAPES["tiny-hybrid"], hidden=1024), Format()),
     (SHAPES["tiny"], Format()),
     (replace(SHAPES["tiny-moe"], hidden=1024), Format()),
-    (SHAPES["tiny-gpt-oss"], Format(bf16=True, experts="mxfp4")),
+    (SHAPES["tiny-gpt-oss"], Format(bf16=True, experts="mxfp4", dense_router=True)),
 ]
 TOKENS = [1, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512, 1024, 2048]
 

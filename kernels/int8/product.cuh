@@ -82,7 +82,8 @@ class PieceScales {
     const u32 codes =
         unit[(step / 4 * kWarp + 4 * g + channel % 8 / 2) * 4 + step % 4] >> (channel % 2 * 16 + (channel & 8));
     const u32 scales = unit[Sizes::kScalesAt / 4 + g * Sizes::kScaleWords + block];
-    const u32 zeros = kZeroPoints ? unit[Sizes::kZerosAt / 4 + g * Sizes::kZeroWords + block / 4] >> block % 4 * 4 : 0x00080008;
+    const u32 zeros =
+        kZeroPoints ? unit[Sizes::kZerosAt / 4 + g * Sizes::kZeroWords + block / 4] >> block % 4 * 4 : 0x00080008;
     return {float(int(codes & 15) - int(zeros & 15)) * low_of<T>(scales),
             float(int(codes >> 4 & 15) - int(zeros >> 16 & 15)) * high_of<T>(scales)};
   }

@@ -1,5 +1,6 @@
 // A narrow dense matrix that a GEMV's last blocks multiply the same x by, while the others take the main matrix. It
-// saves a hybrid's layer the launch for its gates' projections.
+// saves a hybrid's layer the launch for its gates' projections. The one-kernel step multiplies a dense router in the
+// same way.
 //
 // It is in the layout of layout.cuh, with 16 bits. So few weights need no ring: they are brought into L2 before the
 // wait, and go from there to registers.

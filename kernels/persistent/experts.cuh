@@ -5,7 +5,7 @@
 // which the down projection cuts an expert's K.
 //
 //   filler      polls the scores and chooses, then requests those experts' weights for both phases
-//   workers     up: an ordinary product of the router's x, whose tiles are those of all slots in turn. A shared
+//   workers     up: an ordinary product of the router's x, whose tiles are those of all slots (up_order.cuh). A shared
 //               expert's come early, and are done before the others' weights arrive
 //               down: a warp takes one slice of one slot in each round, so a tile's sums stay in its block
 //   finishers   learn the choice from the filler. They apply the activation, and then mix the slots' outputs
@@ -15,6 +15,7 @@
 #include "experts/mix.cuh"
 #include "experts/projection.cuh"
 #include "persistent/product.cuh"
+#include "persistent/up_order.cuh"
 
 // What the two `ProductRecord`s lack. They have no bias, and no weights but any early tiles.
 struct Routing {
@@ -54,36 +55,42 @@ class ExpertPhases {
   template <class R>
   DEVICE static void fill(const ProductRecord& up, const ProductRecord& down, const Routing& routing, Filler<R>& filler,
                           Choices& choices, u32 layer, Exchange& exchange) {
-    const int lane = threadIdx.x % kWarp, tiles = routing.up.tiles;
-    Range left = up.own_tiles();
-    int slot = u32(left.begin) / tiles;
+    const int lane = threadIdx.x % kWarp;
+    const UpOrder order(up, routing.up.tiles);
+    int next = order.early();
+    UpOrder::Run run = order.routed_at(next);
     // Memory stands idle until the choice, and no hand-over is due for a while after it.
     Burst<R, smaller(3, R::kSlots - 2 * larger(Product::kMostPieces, Up::kMostPieces))> burst(filler);
-    const auto fill_up = [&](int expert, int most) {
-      const int first = left.begin - slot * tiles, count = smaller(smaller(left.size(), tiles - first), most);
-      Up(up).fill_whole(burst, routing.up.unit_at<W>(expert, first, 0), count), left.begin += count;
+    const auto fill_up = [&](int expert, int count) {
+      Up(up).fill_whole(burst, routing.up.unit_at<W>(expert, run.tile, 0), count);
+      next += count, run.tile += count, run.count -= count;
     };
     const Choice choice(routing.router, 0, lane, exchange, [&](int won, int expert) {
       // These keep memory busy while the other winners are found.
-      if (won == slot) fill_up(expert, 2);
+      if (won == run.slot) fill_up(expert, smaller(run.count, 2));
     });
     const int expert = choice.expert;
     tell(choices, position_of(layer, 0), {lane, expert, 0}, lane);
 #pragma unroll 1
-    for (; left.size() > 0; ++slot) fill_up(shuffle(expert, slot), tiles);
-    tell(choices, position_of(layer, 1), in_order(choice, lane), lane);
+    while (next < order.size()) {
+      if (run.count == 0) run = order.routed_at(next);
+      fill_up(shuffle(expert, run.slot), run.count);
+    }
     burst.finish();
 
     const Range rows = down.own_tiles();
 #pragma unroll 1
-    for (int tile = rows.begin; tile < rows.end; tile += kBatchTiles)
+    for (int tile = rows.begin; tile == rows.begin || tile < rows.end; tile += kBatchTiles) {
       fill_down(routing.down, {tile, smaller(tile + kBatchTiles, rows.end)}, filler, expert);
+      // The shares would hold up the first batch's weights, and a second batch waits for them. The first may be empty.
+      if (tile == rows.begin) tell(choices, position_of(layer, 1), in_order(choice, lane), lane);
+    }
   }
 
   // The workers' part of the down projection. It calls `has_inputs` whenever a batch's first spans of x are there.
   template <class R, class HasInputs>
-  DEVICE static void work(const ProductBrief& brief, Worker<R>& worker, Shared& shared, Sums& sums,
-                          Exchange& exchange, HasInputs has_inputs) {
+  DEVICE static void work(const ProductBrief& brief, Worker<R>& worker, Shared& shared, Sums& sums, Exchange& exchange,
+                          HasInputs has_inputs) {
     static_assert(R::kSlots >= 2 * Up::kMostPieces, "the ring holds two jobs");
     const T* const rows = brief.record.x;
     const Range tiles = brief.tiles;
@@ -207,15 +214,15 @@ class ExpertPhases {
   DEVICE static void finish_up(const ProductRecord& p, const Projection& up, Finisher& finisher, int expert,
                                int thread) {
     static_assert(Sums::kTiles * kTilePairs == kFinishers);
-    const Range early = p.own_early_tiles(), tiles = p.own_tiles();
-    const u32 slot_pairs = up.tiles * kTilePairs, end = (early.size() + tiles.size()) * kTilePairs;
+    const UpOrder order(p, up.tiles);
 #pragma unroll 1
-    for (u32 first = 0; first < end; first += kFinishers) {
-      const u32 own = first + thread, place = smaller(own, end - 1);
-      const bool is_early = place < u32(early.size() * kTilePairs);
-      const u32 pair =
-          place + (is_early ? (kSlots - 1) * up.tiles + early.begin : tiles.begin - early.size()) * kTilePairs;
-      const Constants constants = up.constants(shuffle(expert, pair / slot_pairs), pair % slot_pairs);
+    for (Range batch = {0, p.first_batch(Sums::kTiles)}; batch.begin < order.size();
+         batch = {batch.end, batch.end + Sums::kTiles}) {
+      const int own = batch.begin + u32(thread) / kTilePairs, end = smaller(batch.end, order.size());
+      const UpOrder::Run run = order.at(smaller(own, end - 1));
+      const u32 within = run.tile * kTilePairs + u32(thread) % kTilePairs,
+                pair = run.slot * up.tiles * kTilePairs + within;
+      const Constants constants = up.constants(shuffle(expert, run.slot), within);
       Sums& sums = finisher.await_sums();
       const u32 outputs = up.finish(sums.total(thread), constants);
       if constexpr (kHasGate) {

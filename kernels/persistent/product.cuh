@@ -20,6 +20,7 @@ struct ProductBrief {
   ProductRecord record;
   Range tiles;
   Turn turns[kWorkerWarps];
+  int first_batch;  // at most, in tiles
 };
 
 // At most kTokens tokens, and kUnits units in a span. Without kHasDense no product is dense, and without kHasExperts
@@ -34,7 +35,7 @@ class ProductPhase {
   // Of the first unit's steps, those for which there are registers while x arrives.
   static constexpr int kStepsAhead = kTokens <= 4 ? 8 : 4;
 
-  // Of a dense matrix, the units for which there are.
+  // Likewise the whole units of a dense matrix.
   static constexpr int kEarlyUnits = smaller(kUnits, kTokens == 1 ? 3 : 1);
 
   using Incoming = Arriving<kTokens, kUnits>;
@@ -71,9 +72,9 @@ class ProductPhase {
     } else {
       for (Range batch = batch_at(tiles.begin); batch.size(); batch = batch_at(batch.end)) {
         for (int first = 0; first < widest; first += kUnits) {
-          Pieces<W, R, kUnits>(widest - first).fill(filler, weights_of(batch.begin), batch.size(), units, [&](int warp) {
-            return span_of(warp, first);
-          });
+          Pieces<W, R, kUnits>(widest - first)
+              .fill(filler, weights_of(batch.begin), batch.size(), units,
+                    [&](int warp) { return span_of(warp, first); });
         }
       }
     }
@@ -101,7 +102,9 @@ class ProductPhase {
   DEVICE void compose(ProductBrief& brief, int lane) const {
     copy_record(brief.record, p, lane);
     // The workers only count the experts' tiles.
-    if (lane == 0) brief.tiles = {tiles.begin, tiles.end + (kHasExperts ? p.own_early_tiles().size() : 0)};
+    const int more = kHasExperts ? p.own_early_tiles().size() + p.own_front_tiles().size() : 0;
+    if (lane == 0) brief.tiles = {tiles.begin, tiles.end + more};
+    if (kHasFront && lane == 0) brief.first_batch = p.first_batch(Sums::kTiles);
     if (lane < kWorkerWarps) brief.turns[lane] = turn_at<R>(0, lane);
   }
 
@@ -114,27 +117,28 @@ class ProductPhase {
     const ProductRecord record = brief.record;
     const Turn turn = brief.turns[worker.warp];
     const ProductPhase phase(record, brief.tiles);
+    const Range batch = phase.batch_at(phase.tiles.begin, kHasFront ? brief.first_batch : Sums::kTiles);
     if (is_dense(record)) return phase.work_dense(turn, worker, shared, sums, exchange, tokens, has_inputs);
     Group<R> group;
     X& x = shared.spans[worker.warp];
-    const auto open = [&] { group.open(worker, turn, phase.tiles.size(), x.fragments(worker.lane)); };
+    const auto open = [&] { group.open(worker, turn, batch.size(), x.fragments(worker.lane)); };
     // The experts' x is there long before their weights.
     const bool is_up = kHasExperts && record.form == kExpertsUp;
     if (!is_up) open();
     Incoming incoming;
     phase.start(group, incoming, turn, worker, shared, sums, exchange, tokens, has_inputs);
     // Where the formats agree they share their code, which spares the instruction cache.
-    if (is_up && !kSame<Up, ProductPhase>) return Up(record, phase.tiles).multiply_whole(turn, worker, x, sums);
+    if (is_up && !kSame<Up, ProductPhase>) return Up(record, phase.tiles).multiply_whole(batch, turn, worker, x, sums);
     if (is_up) open();
-    phase.go_on(group, incoming, turn, worker, x, sums, exchange, tokens);
+    phase.go_on(group, incoming, batch, turn, worker, x, sums, exchange, tokens);
   }
 
-  // All tiles, where a slice is one span and `x` has it.
+  // All tiles from the first `batch` on, where a slice is one span and `x` has it.
   template <class R>
-  DEVICE void multiply_whole(const Turn& turn, Worker<R>& worker, const X& x, Sums& sums) const {
+  DEVICE void multiply_whole(Range batch, const Turn& turn, Worker<R>& worker, const X& x, Sums& sums) const {
     Group<R> group;
 #pragma unroll 1
-    for (Range batch = batch_at(tiles.begin); batch.size(); batch = batch_at(batch.end)) {
+    for (; batch.size(); batch = batch_at(batch.end)) {
 #pragma unroll 1
       for (int tile = 0; tile < batch.size(); tile += group.kMost) {
         group.open(worker, turn, batch.size() - tile, x.fragments(worker.lane));
@@ -182,10 +186,9 @@ class ProductPhase {
   // All the rest. The first group is open, and the loop begins with its end: every branch before that would come
   // between x and the sums.
   template <class R>
-  DEVICE void go_on(Group<R>& group, Incoming& incoming, Turn turn, Worker<R>& worker, X& x, Sums& sums,
+  DEVICE void go_on(Group<R>& group, Incoming& incoming, Range batch, Turn turn, Worker<R>& worker, X& x, Sums& sums,
                     Exchange& exchange, int tokens) const {
     const int warp = worker.warp, lane = worker.lane;
-    Range batch = batch_at(tiles.begin);
     int first = 0, tile = 0;  // the span's first unit in the slice, and the group's first tile in the batch
     Turn coming = turn;
     // For the same reason, nothing of these two may be hoisted.
@@ -235,7 +238,7 @@ class ProductPhase {
 
   DEVICE u32 tile_bytes() const { return units * (is_dense(p) ? sizeof(NarrowUnit) * kWarp : kUnitBytes); }
 
-  DEVICE Range batch_at(int tile) const { return {tile, smaller(tile + Sums::kTiles, tiles.end)}; }
+  DEVICE Range batch_at(int tile, int most = Sums::kTiles) const { return {tile, smaller(tile + most, tiles.end)}; }
 
   // That of `finest_slice`, without a branch.
   DEVICE u32 slice_start(u32 warp) const {
@@ -258,7 +261,7 @@ class ProductPhase {
       if (i * kWarp < span.chunks) gains[i] = span.first[i * kWarp];
   }
 
-  // Its slices are one span.
+  // Its slices are one span. Its weights come from L2, and do not pass through the ring.
   template <class R, class HasInputs>
   DEVICE void work_dense(const Turn& turn, Worker<R>& worker, Shared& shared, Sums& all, Exchange& exchange, int tokens,
                          HasInputs has_inputs) const {
@@ -266,9 +269,8 @@ class ProductPhase {
     const Range own = {turn.first_unit, turn.first_unit + turn.units};
     const Vector* const x = shared.spans[worker.warp].fragments(worker.lane);
     Incoming incoming;
-    const auto early = receive(incoming, turn, worker, shared, all, exchange, tokens, has_inputs, [&] {
-      return EarlyUnits<kEarlyUnits>({matrix, tiles.begin, units, own, worker.lane});
-    });
+    const auto early = receive(incoming, turn, worker, shared, all, exchange, tokens, has_inputs,
+                               [&] { return EarlyUnits<kEarlyUnits>({matrix, tiles.begin, units, own, worker.lane}); });
     float sums[4] = {};
     int done = early.multiply(sums, x);
 #pragma unroll 1

@@ -11,6 +11,8 @@ enum Mixer { kNoMixer, kAttention, kDelta };
 // one another.
 enum Form { kPlain, kGated, kExpertsUp, kExpertsDown, kNarrow, kDenseRouter };
 
+constexpr bool kHasFront = FRONT_UNITS > 0;
+
 // Two lines of the constant cache, of which the workers need only the first.
 struct ProductRecord {
   const T* x;
@@ -30,10 +32,10 @@ struct ProductRecord {
   T* copy;  // or null: where launches after this one find y, if later phases read it too
   i64 residual_stride;
   int width;
-  // Of the experts' up projection: the tiles at `weights`, which are a shared expert's. They follow those that are
-  // dealt.
+  // The experts' up projection has more tiles than those (up_order.cuh): a shared expert's at `weights`, and a front
+  // that is dealt to all blocks, from the last one down.
   int early_tiles;
-  int unused[2];
+  int block_front_tiles, longer_fronts;
 
   DEVICE Range own_tiles() const {
     const int place = (int(blockIdx.x) - first_block) * direction;
@@ -45,5 +47,18 @@ struct ProductRecord {
   DEVICE Range own_early_tiles() const {
     const int begin = 2 * (gridDim.x - 1 - blockIdx.x);
     return {smaller(begin, early_tiles), smaller(begin + 2, early_tiles)};
+  }
+
+  DEVICE Range own_front_tiles() const {
+    if (!kHasFront) return {0, 0};
+    const int place = gridDim.x - 1 - blockIdx.x, begin = place * block_front_tiles + smaller(place, longer_fronts);
+    return {begin, begin + block_front_tiles + (place < longer_fronts)};
+  }
+
+  // The size of the block's first batch, if batches have at most `most` tiles. The front ends with a batch, so that
+  // its results are sent at once.
+  DEVICE int first_batch(int most) const {
+    const int front = own_front_tiles().size();
+    return front ? u32(own_early_tiles().size() + front - 1) % most + 1 : most;
   }
 };

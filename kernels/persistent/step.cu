@@ -9,10 +9,11 @@
 // Each product must take all results of the phase before. Then it cannot end anywhere before all earlier phases have
 // read their inputs, and a later one may use their scratch and their counters.
 //
-// Parameters: those of linear/layout.cuh; TOKENS, SPAN_UNITS and HAS_DENSE (product.cuh); ACTIVATION (finish.cuh);
-// PRODUCTS, ATTENTIONS, DELTAS and ROUTINGS, the lengths of the table's lists; with any ATTENTIONS, those of
-// attention/variant.cuh, or of packed/decode.cuh; with any DELTAS, those of hybrid/step_head.cuh; with any ROUTINGS,
-// those of experts.cuh, and the experts' format as EXPERT_BITS and so on; SHARED_BYTES, all that there is.
+// Parameters: those of linear/layout.cuh; TOKENS, SPAN_UNITS and HAS_DENSE (product.cuh); FRONT_UNITS (up_order.cuh);
+// ACTIVATION (finish.cuh); PRODUCTS, ATTENTIONS, DELTAS and ROUTINGS, the lengths of the table's lists; with any
+// ATTENTIONS, those of attention/variant.cuh, or of packed/decode.cuh; with any DELTAS, those of hybrid/step_head.cuh;
+// with any ROUTINGS, those of experts.cuh, and the experts' format as EXPERT_BITS and so on; SHARED_BYTES, all that
+// there is.
 #define WORKERS 256
 
 #include "persistent/product.cuh"
@@ -185,7 +186,7 @@ DEVICE void work(const Params& p, Shared& shared, Exchange& exchange, int warp) 
     }
 #endif
     Product::work<Up>(brief.product, worker, scratch.product, scratch.sums, exchange, tokens_of(p),
-                  [&] { stamps.has_inputs(); });
+                      [&] { stamps.has_inputs(); });
     if (!Product::is_narrow(brief.product.record)) stamps.next_phase();
     if (then == kNoMixer) continue;
 #if ATTENTIONS

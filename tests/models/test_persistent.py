@@ -111,6 +111,13 @@ def test_an_export_with_experts_has_the_chains_bits(nibble, export, name):
 
 
 @pytest.mark.slow
+def test_a_shared_expert_beside_a_front_has_the_chains_bits(nibble, seeded):
+    """On a GPU its tiles come early, and on the emulator they are dealt with the others."""
+    shape = replace(SHAPES["tiny-hybrid-moe"], hidden=288, ffn=544, experts=(8, 8), context=1024)
+    check(nibble, seeded(shape, experts="plain"), 1, [1, 1])
+
+
+@pytest.mark.slow
 def test_early_tiles_of_experts_in_a_format_of_their_own_have_the_chains_bits(nibble, seeded, tmp_path):
     def drop_the_shared_experts_zero_points(model):
         for node in model.graph.node:

@@ -79,10 +79,13 @@ def check(nibble, case, **options):
             "swiglu_fusion": 0,
             "normalize_routing_weights": 0,
         },
+        # The up projection has a front, on the emulator and on a GPU. Slices are uneven, and the last unit is short.
+        {"count": 4, "k": 3, "hidden": 160, "inner": 2080, "extras": ("bias",)},
+        slow({"k": 8, "hidden": 32, "inner": 1056, "activation_type": "relu2", "swiglu_fusion": 0}),
         slow({"k": 3, "hidden": 1152, "inner": 128, "bits": 8, "block": 64, "extras": ("zero_points",)}),
         slow({"count": 16, "k": 16, "inner": 128, "block": 128, "dtype": BF16}),
     ],
-    ids=["spans", "slices", "int8", "most_slots"],
+    ids=["spans", "slices", "front", "front_without_gate", "int8", "most_slots"],
 )
 def test_every_form_is_right_and_has_the_chains_bits(nibble, form):
     session = check(nibble, stack(**form)[0])
@@ -99,11 +102,12 @@ def test_every_form_is_right_and_has_the_chains_bits(nibble, form):
         slow({"bits": 8, "count": 3, "hidden": 3200, "inner": 64, "router": {"bits": 4}}),
         slow({"bits": 2, "count": 3, "hidden": 3200, "inner": 64, "router": {"bits": 8}}),
         slow({"block": 64, "router": {"block": 16, "zero_points": "packed"}}),
+        slow({"count": 4, "k": 3, "hidden": 160, "inner": 2080, "router": {"bits": 8}}),
         # A block has several tiles of the router, and the last pair is half.
         {"router": DENSE, "count": 83, "inner": 64},
         slow({"router": DENSE, "fp4": "fp4", "count": 3, "hidden": 4672, "inner": 64, "dtype": BF16}),
     ],
-    ids=["mxfp4", "nvfp4", "wider", "narrower", "blocks", "dense", "dense_long"],
+    ids=["mxfp4", "nvfp4", "wider", "narrower", "blocks", "front", "dense", "dense_long"],
 )
 def test_a_router_of_another_format_is_right_and_has_the_chains_bits(nibble, form):
     assert check(nibble, stack(**form)[0]).stats["kernel_sources"] == ONE_KERNEL

@@ -1,6 +1,7 @@
 //! The `Experts` node. Routing happens on the device, so the launches depend on the number of tokens alone.
 
 mod batch;
+mod front;
 mod gemv;
 mod general;
 mod grouped;

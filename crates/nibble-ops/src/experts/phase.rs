@@ -3,6 +3,7 @@
 use nibble_device::KernelSpec;
 
 use super::Step;
+use super::front::Front;
 use super::pack::PackedMlp;
 use crate::linear::{MOST_SLICES, Packed};
 use crate::persistent::{Dealing, Form, Kind, Phase, ProductRecord, Routing, Rows, widest_slice};
@@ -28,22 +29,33 @@ pub(super) fn phase(target: &Target, mlp: &PackedMlp, step: &Step, inner: Place,
     if !is_served {
         return None;
     }
+    let blocks = target.multiprocessors;
     let record = |form, matrix: &Packed, tiles, Rows { place: y, width }| {
-        let (k, dealing) = (matrix.k, Dealing::to_first(target.multiprocessors, form));
+        let (k, dealing) = (matrix.k, Dealing::to_first(blocks, form));
         let (x, gain, weights, bias, residual) = (None, None, None, None, None);
-        ProductRecord { form, k, tiles, dealing, early_tiles: 0, x, gain, weights, bias, residual, y, width }
+        let (early_tiles, front) = (0, [0; 2]);
+        ProductRecord { form, k, tiles, dealing, early_tiles, front, x, gain, weights, bias, residual, y, width }
     };
     let (inner, result) =
         (Rows { place: inner, width: slots * step.inner }, Rows { place: step.y, width: step.hidden });
     let (x, residual) = (Some((inner.place, step.inner)), step.residual);
-    let parameters = mlp.up.epilogue.define(router.define(KernelSpec::new("", "")));
-    let routing = router.append(Phase::record(parameters.with("SLOTS", slots).with("DOWN_SLICES", slices[1])));
-    let routing = Routing { record: mlp.down.append_as("down", mlp.up.append_as("up", routing)), x: step.x.0 };
     // A block takes at most two tiles early.
-    let is_early = router.has_shared() && up.tiles() <= 2 * target.multiprocessors;
+    let is_early = router.has_shared() && up.tiles() <= 2 * blocks;
+    let routed = slots - usize::from(is_early);
+    let front = Front::choose(blocks, [up, down], [routed, slots], slices[1]);
+    let parameters = mlp.up.epilogue.define(router.define(KernelSpec::new("", "")));
+    let parameters = parameters.with("SLOTS", slots).with("DOWN_SLICES", slices[1]).with("FRONT_UNITS", front.units);
+    let routing = router.append(Phase::record(parameters));
+    let routing = Routing { record: mlp.down.append_as("down", mlp.up.append_as("up", routing)), x: step.x.0 };
     let early_tiles = if is_early { up.tiles() } else { 0 };
     let weights = is_early.then(|| Place { offset: router.experts() * up.bytes(), ..up.place() });
-    let lead = record(Form::ExpertsUp, up, slots * up.tiles() - early_tiles, inner);
+    let lead = ProductRecord {
+        dealing: Dealing::to_first(front.blocks_for_rest, Form::ExpertsUp),
+        early_tiles,
+        front: [front.tiles / blocks, front.tiles % blocks],
+        weights,
+        ..record(Form::ExpertsUp, up, routed * up.tiles() - front.tiles, inner)
+    };
     Some(Phase {
         replaces: 2,
         kind: Kind::Experts { layout: up.layout, widest, routing: Box::new(routing) },
@@ -52,6 +64,6 @@ pub(super) fn phase(target: &Target, mlp: &PackedMlp, step: &Step, inner: Place,
         input: Rows { place: scores, width: router.experts() },
         residual: residual.map(|(place, _)| place.buffer),
         result,
-        lead: Some((ProductRecord { early_tiles, weights, ..lead }.call(), inner)),
+        lead: Some((lead.call(), inner)),
     })
 }

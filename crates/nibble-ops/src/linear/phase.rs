@@ -66,6 +66,21 @@ impl Product {
         let Self { weights, bias, residual, y, .. } = *self;
         let (k, tiles, x) = (weights.k, weights.tiles(), Some((self.x, self.x_stride)));
         let (weights, width) = (Some(weights.place()), self.width.next_multiple_of(2));
-        ProductRecord { form, k, tiles, dealing, early_tiles: 0, x, gain, weights, bias, residual, y, width }.call()
+        ProductRecord {
+            form,
+            k,
+            tiles,
+            dealing,
+            early_tiles: 0,
+            front: [0; 2],
+            x,
+            gain,
+            weights,
+            bias,
+            residual,
+            y,
+            width,
+        }
+        .call()
     }
 }

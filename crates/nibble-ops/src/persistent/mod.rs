@@ -15,6 +15,9 @@ use crate::{Arg, Buffer, Call, Field, Place};
 /// The most tokens in such a step.
 pub(crate) const MOST_TOKENS: usize = 8;
 
+/// The units of x that a warp holds at once, unless a norm needs more.
+pub(crate) const USUAL_SPAN_UNITS: usize = 4;
+
 /// The token count that the kernel is compiled for.
 pub(crate) fn token_class(tokens: usize) -> usize {
     if tokens == 1 { 1 } else { tokens.next_power_of_two().max(4) }
@@ -164,10 +167,8 @@ impl Phase {
 
     /// The units of x that a warp should hold at once.
     fn span_units(&self) -> usize {
-        /// Enough, unless a norm needs more.
-        const USUAL: usize = 4;
         match self.kind {
-            Kind::Product { widest, is_whole: false, .. } => widest.min(USUAL),
+            Kind::Product { widest, is_whole: false, .. } => widest.min(USUAL_SPAN_UNITS),
             Kind::Product { widest, .. } | Kind::Experts { widest, .. } => widest,
             _ => 0,
         }

@@ -42,6 +42,8 @@ pub(crate) struct ProductRecord {
     pub dealing: Dealing,
     /// Of a shared expert, at `weights`. They are not among the `tiles`.
     pub early_tiles: usize,
+    /// The experts' front, as each block's tiles and the blocks that have one more. Nor is that among the `tiles`.
+    pub front: [usize; 2],
     /// With its row stride in elements, as is the residual. The experts' up projection gets the router's from the run.
     pub x: Option<(Place, usize)>,
     pub gain: Option<Gain>,
@@ -82,6 +84,7 @@ impl ProductRecord {
             .long("residual_stride", residual_stride.unwrap_or(0) / 2)
             .int("width", self.width)
             .int("early_tiles", self.early_tiles)
-            .array("unused", [0; 2], Call::int)
+            .int("block_front_tiles", self.front[0])
+            .int("longer_fronts", self.front[1])
     }
 }

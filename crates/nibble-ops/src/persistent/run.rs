@@ -241,7 +241,10 @@ impl<'a> Run<'a> {
             kernel.defines.extend(own.filter(|(name, _)| *name != "ELEMENT").cloned());
             kernel = kernel.with(count, of_kind.flat_map(|phase| phase.records()).count());
         }
-        kernel.defines.extend(self.routings().take(1).flat_map(|record| record.kernel.defines.clone()));
+        match self.routings().next() {
+            Some(record) => kernel.defines.extend(record.kernel.defines.clone()),
+            None => kernel = kernel.with("FRONT_UNITS", 0),
+        }
         kernel.with("ROUTINGS", self.routings().count())
     }
 }
