@@ -96,6 +96,6 @@ class EarlyUnits {
   }
 
  private:
-  NarrowUnit units_[kMost] = {};
+  NarrowUnit units_[larger(kMost, 1)] = {};
   int count_;
 };

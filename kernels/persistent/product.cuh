@@ -35,8 +35,8 @@ class ProductPhase {
   // Of the first unit's steps, those for which there are registers while x arrives.
   static constexpr int kStepsAhead = kTokens <= 4 ? 8 : 4;
 
-  // Likewise the whole units of a dense matrix.
-  static constexpr int kEarlyUnits = smaller(kUnits, kTokens == 1 ? 3 : 1);
+  // Likewise the whole units of a dense matrix. Only a router, which has one token, holds up the other blocks.
+  static constexpr int kEarlyUnits = kTokens == 1 ? smaller(kUnits, 3) : 0;
 
   using Incoming = Arriving<kTokens, kUnits>;
   using Span = typename Incoming::Span;
