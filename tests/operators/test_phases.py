@@ -10,7 +10,7 @@ import pytest
 from support.case import Case, node
 from support.compare import MODEL_FACTOR, TOLERANCE, assert_close, assert_same_bits, bits
 from support.marks import slow
-from support.matmul import quantised
+from support.matmul import matmul, quantised
 from support.provider import REFUSED, Bound
 from support.values import BF16, FP16, normal
 
@@ -148,3 +148,15 @@ def test_the_profile_has_each_phase(nibble, tmp_path):
     ]
     assert {event["name"] for event in phases} == {"int4_gemv_splitk_pf"}
     assert all(0 <= event["args"]["wait"] < event["dur"] for event in phases)
+
+
+def test_a_dense_product_that_is_no_router_moves_ahead_of_a_run(nibble):
+    case, apart = stack(1), matmul((1,), 64, NARROW)
+    case.nodes[8].input[1] = "bent"
+    case.nodes[:0] = apart.nodes[0], node("Tanh", ["Y"], ["bent"], name="bend")
+    case.constants, case.feeds = case.constants | apart.constants, case.feeds | apart.feeds
+    session, chain = nibble.open(case.model()), nibble.open(case.model(), persistent=0)
+    got, want = session.run(case.feeds), chain.run(case.feeds)
+    for name, values in got.items():
+        assert_same_bits(values, want[name], name)
+    assert session.stats["persistent_steps"] == 1, session.stats["chain_reasons"]

@@ -81,6 +81,7 @@ const PASSES: &[(When, Pass)] = &[
     (Always, Whole(checks::defer_states)),
     (Fusion, Rule(hybrid::middle::enclose)),
     (Always, Rule(linear::fusion::note_chains)),
+    (Fusion, Whole(linear::fusion::note_routers)),
     (Fusion, Whole(linear::fusion::offer_norms)),
 ];
 

@@ -1,6 +1,6 @@
 //! Rules that move a `Linear`'s neighbours into it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
 use nibble_graph::nodes::{Experts, LinearNode};
@@ -169,4 +169,17 @@ pub(crate) fn note_chains<'a>(site: &mut Site<'_, 'a>) -> Replacement<'a> {
     let product = site.typed::<LinearNode>()?;
     site.producer(product.x)?.as_typed::<LinearNode>().filter(|before| before.y == product.x)?;
     site.becomes(LinearNode { follows_product: true, ..product.clone() })
+}
+
+/// Sets [`LinearNode::may_route`].
+pub(crate) fn note_routers(graph: &mut Graph<'_>) -> Result<()> {
+    let routed: HashSet<_> = graph.nodes.iter().filter_map(|node| Some(node.as_typed::<Experts>()?.x)).collect();
+    for node in &mut graph.nodes {
+        if let Some(product) = node.as_typed::<LinearNode>()
+            && routed.contains(&product.normalized.unwrap_or(product.x))
+        {
+            *node = Node::from_typed(&node.name, LinearNode { may_route: true, ..product.clone() });
+        }
+    }
+    Ok(())
 }

@@ -25,6 +25,8 @@ pub struct LinearNode {
     pub normalized: Option<ValueId>,
     /// Whether `x` comes straight from another such node.
     pub follows_product: bool,
+    /// Whether experts take the same input, after any norm.
+    pub may_route: bool,
     /// The norm of the next such node, and the value in which this one hands over its result. That is empty in a step
     /// in which this node has no launch that could take the norm on.
     pub next_norm: Option<(Norm, ValueId)>,
@@ -34,8 +36,8 @@ pub struct LinearNode {
 
 impl LinearNode {
     pub fn new(linear: Linear, x: ValueId, y: ValueId) -> Self {
-        let (residual, side_y, normalized, follows_product, next_norm, handed_over) = Default::default();
-        Self { linear, x, residual, y, side_y, normalized, follows_product, next_norm, handed_over }
+        let (residual, side_y, normalized, follows_product, may_route, next_norm, handed_over) = Default::default();
+        Self { linear, x, residual, y, side_y, normalized, follows_product, may_route, next_norm, handed_over }
     }
 
     /// Whether nothing but biases is fused around it.

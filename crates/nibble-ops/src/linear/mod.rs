@@ -252,7 +252,9 @@ impl LinearOp {
         let nothing_between = self.node.follows_product && loaded.gain.is_some() == fused_gain.is_some();
         let neighbours = [previous.filter(|_| nothing_between), next];
         planner.launch(gemv.call(target, &product, side.as_ref(), fused_gain, neighbours));
-        if let Some((x, x_stride)) = unnormalized.filter(|_| one_launch.is_some()) {
+        // Other dense weights are left to the chain, which reads them as fast.
+        let may_be_phase = one_launch.is_some() && (!weights.layout.is_dense() || self.node.may_route);
+        if let Some((x, x_stride)) = unnormalized.filter(|_| may_be_phase) {
             planner.offer(|_| {
                 Product { x, x_stride, normalized: kept, ..product }.phase(
                     target,

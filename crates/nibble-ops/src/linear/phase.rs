@@ -4,11 +4,8 @@ use super::{Gain, Product};
 use crate::persistent::{Dealing, Form, Kind, MOST_TOKENS, Phase, ProductRecord, Rows, widest_slice};
 use crate::{Call, Target};
 
-/// A router has a row for each of at most 1,023 experts, and one for a shared expert's gate.
-const MOST_ROUTER_ROWS: usize = 1024;
-
 impl Product {
-    /// `None` where the kernel has no such form.
+    /// `None` where the kernel has no such form. Dense weights must be a router's.
     ///
     /// A `narrow` product goes to the blocks after the first `blocks`.
     pub(super) fn phase(
@@ -29,8 +26,7 @@ impl Product {
         if self.x_stride * MOST_TOKENS >= i32::MAX as usize || for_experts != [None; 2] && !can_route {
             return None;
         }
-        // Other dense weights are left to the chain, which reads them as fast.
-        if is_dense && !(can_route && narrow.is_none() && self.width <= MOST_ROUTER_ROWS) {
+        if is_dense && (!can_route || narrow.is_some()) {
             return None;
         }
         let form = match self.gate {
