@@ -14,6 +14,7 @@ DEMO_NAME := HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_REVISION := 12fd25f77366fa6b3b4b768ec3050bf629380bac
 RAY_VENV := target/ray-venv
 KERNEL_CACHE := target/kernel-cache
+CACHE_STAMP := $(KERNEL_CACHE)/.version-$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 OTHER_ORT := target/other-ort
 
 # Tests get a build of their own, in which our crates are unoptimised and have debug assertions. It shares its
@@ -76,7 +77,13 @@ test-quick: test
 test-rust: build | $(VENV)/.dev-ready
 	$(CHECKED_ENV) cargo test $(CHECKED_FLAGS)
 
-test-python: setup build
+# `compile-tested` takes all that is in the cache, and another version's variants may not fit these sources.
+$(CACHE_STAMP):
+	rm -rf $(KERNEL_CACHE)
+	mkdir -p $(KERNEL_CACHE)
+	touch $@
+
+test-python: setup build | $(CACHE_STAMP)
 ifneq ($(ORT),)
 	rm -rf $(OTHER_ORT)
 	$(VENV)/bin/pip install --quiet --disable-pip-version-check --no-deps --target $(OTHER_ORT) '$(ORT)'
